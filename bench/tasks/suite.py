@@ -1,7 +1,7 @@
 """The tasks, and how one is judged.
 
-The tasks are model-written: three of each of eight kinds, a quarter in Chinese. A seeded shuffle put one of each kind
-in unseen.toml and two in dev.toml, with the same share of Chinese. Unseen tasks have numbers for names, so that logs
+The 48 tasks are model-written: six of each of eight kinds, a quarter in Chinese. Seeded shuffles put two of each kind
+in unseen.toml and four in dev.toml, with the same share of Chinese. Unseen tasks have numbers for names, so that logs
 give nothing away.
 """
 
