@@ -122,3 +122,30 @@ def test_doctor_with_nothing_configured_says_where_a_key_goes(onefold):
     run = onefold.run("--doctor")
     assert run.code == 1
     assert re.search(rf"FAIL  Model: .*{re.escape(str(onefold.config))}", run.stdout)
+
+
+def test_doctor_accepts_a_sandbox_that_is_switched_off_and_notes_a_model_that_is_not_listed(onefold, server):
+    server.models = ["claude-sonnet-4-6"]
+    run = onefold.run("--doctor", env={"ONEFOLD_SANDBOX": "none", "MODEL_ID": "claude-sonet-4-6"})
+    assert run.code == 0 and "Sandbox: none, so commands ask first" in run.stdout
+    assert re.search(r"Model: .*does not list.*Did you mean claude-sonnet-4-6\?", run.stdout)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "advice"),
+    [
+        (["--allow", "destrucive"], {}, "--allow takes destructive"),
+        (["fix the bug"], {}, 'give a task as -p "TASK"'),
+        ([], {"MODEL_WINDOWS": "a=1/2"}, "my-model=32768"),
+        ([], {"ANTHROPIC_API_KEY": None}, "put ANTHROPIC_API_KEY beside its base URL"),
+        (
+            [],
+            {"ANTHROPIC_API_KEY": None, "ANTHROPIC_BASE_URL": None, "GATEWAY_BASE_URL": "http://g.test"},
+            "GATEWAY_API",
+        ),
+    ],
+)
+def test_a_slip_in_the_set_up_is_named(onefold, server, flags, env, advice):
+    server.key = KEY
+    run = onefold.run("-p", "Hi", *flags, env=env)
+    assert run.code == 2 and advice in run.stderr

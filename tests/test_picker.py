@@ -86,3 +86,15 @@ def test_a_refused_effort_is_left_out_until_another_is_set(onefold, server):
     for line in ("One", "/effort low", "Two"):
         repl.ask(line)
     assert [request.body.get("reasoning_effort") for request in server.requests] == ["max", None, "low"]
+
+
+@pytest.mark.parametrize("task", ["fix the failing test", "修复测试"])
+def test_a_task_typed_into_the_picker_is_no_model_and_is_kept(onefold, server, task):
+    server.models = SERVED
+    repl = onefold.repl()
+    open_picker(repl)
+    repl.submit(task)
+    repl.wait_until(lambda: re.search(f"(?s)is no model's id.*❯ {task}", repl.text))
+    repl.submit("")
+    server.wait_for_requests(1)
+    assert (server.requests[0].model, server.requests[0].texts("user")[-1]) == ("claude-sonnet-4-6", task)

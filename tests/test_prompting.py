@@ -1,4 +1,4 @@
-"""What the agent tells a model that talks instead of acting, and the extra care that a small local model gets."""
+"""What the agent tells a model that talks instead of acting, and the extra care that a local model gets."""
 
 import json
 
@@ -10,8 +10,8 @@ EDIT = {"name": "edit_file", "arguments": {"path": "greet.py", "old_text": "helo
 
 
 @pytest.fixture
-def small(onefold):
-    onefold.wire, onefold.env["MODEL_ID"] = "chat", "tiny-3b"
+def local(onefold):
+    onefold.wire, onefold.env["MODEL_ID"] = "chat", "local-8b"
     onefold.write("greet.py", "def greet():\n    return 'helo'\n")
     return onefold
 
@@ -30,23 +30,10 @@ def test_an_ordinary_answer_costs_a_hosted_model_one_request(onefold, server, mo
     assert [request.texts("user")[-1] for request in server.requests] == [FIX]
 
 
-def test_a_small_model_may_answer_a_question_with_code(small, server):
+def test_a_local_model_may_answer_a_question_with_code(local, server):
     server.script = ["Like this:\n```sh\nsed -i s/helo/hello/ greet.py\n```"]
-    assert small.run("-p", "How do I fix the typo in greet.py?").code == 0
-    assert len(server.requests) == 1 and "helo" in small.read("greet.py")
-
-
-def test_a_small_model_that_only_claims_a_change_must_then_call(small, server):
-    server.script = ["I have fixed it.", json.dumps({"reason": "A letter is missing.", **EDIT}), "Fixed."]
-    run = small.run("-p", FIX)
-    assert ["response_format" in request.body for request in server.requests] == [False, True, False]
-    assert "hello" in small.read("greet.py") and "A letter is missing." in run.stderr
-
-
-def test_a_server_without_response_formats_is_asked_without(small, server):
-    server.script = ["Fixed.", Error(400, "response_format is not supported"), call(EDIT["name"], **EDIT["arguments"])]
-    assert small.run("-p", FIX).code == 0
-    assert "response_format" not in server.requests[2].body and "hello" in small.read("greet.py")
+    assert local.run("-p", "How do I fix the typo in greet.py?").code == 0
+    assert len(server.requests) == 1 and "helo" in local.read("greet.py")
 
 
 @pytest.mark.parametrize(
@@ -60,26 +47,26 @@ def test_a_server_without_response_formats_is_asked_without(small, server):
         ("CALL", False),
     ],
 )
-def test_a_call_written_as_text_runs_only_from_the_model_s_own_tags(small, server, text, runs):
+def test_a_call_written_as_text_runs_only_from_the_model_s_own_tags(local, server, text, runs):
     server.script = [text.replace("CALL", json.dumps(EDIT))]
-    small.run("-p", FIX)
-    assert ("hello" in small.read("greet.py")) == runs
+    local.run("-p", FIX)
+    assert ("hello" in local.read("greet.py")) == runs
 
 
-def test_a_hosted_model_s_tags_are_only_text(small, server):
+def test_a_hosted_model_s_tags_are_only_text(local, server):
     server.script = [f"<tool_call>{json.dumps(EDIT)}</tool_call>"]
-    small.run("-p", FIX, env={"MODEL_ID": "qwen-plus"})
-    assert "helo" in small.read("greet.py")
+    local.run("-p", FIX, env={"MODEL_ID": "qwen-plus"})
+    assert "helo" in local.read("greet.py")
 
 
-def test_a_small_model_cannot_erase_a_function_or_break_a_file_by_accident(small):
-    _, erased, broken = small.results(
+def test_a_local_model_cannot_erase_a_function_or_break_a_file_by_accident(local):
+    _, erased, broken = local.results(
         call("read_file", path="greet.py"),
         call("write_file", path="greet.py", content="def other():\n    pass\n"),
         call("edit_file", path="greet.py", old_text="'helo'", new_text="'hello"),
     )
     assert "would erase greet" in erased and "syntax error" in broken
-    assert small.read("greet.py") == "def greet():\n    return 'helo'\n"
+    assert local.read("greet.py") == "def greet():\n    return 'helo'\n"
 
 
 def test_a_file_read_in_the_same_reply_is_still_unseen(onefold):
@@ -89,52 +76,48 @@ def test_a_file_read_in_the_same_reply_is_still_unseen(onefold):
     assert "not yet seen" in refused and kept == "precious" and written == "Wrote notes."
 
 
-def test_a_claim_alone_shows_that_a_change_is_owed(small, server):
-    server.script = ["The word has been changed.", json.dumps({"reason": "", **EDIT})]
-    small.run("-p", "It should be hello in greet.py")
-    assert "hello" in small.read("greet.py")
-
-
-def test_a_small_model_that_gives_up_after_its_own_mistake_is_nudged(small, server):
-    server.script = [call("find_file", name="greet"), "I have no such tool."]
-    small.run("-p", "Which file defines greet?")
-    assert "You called no tool" in server.requests[2].texts("user")[-1]
-
-
 def test_a_tool_s_name_is_not_run_as_a_command(onefold):
     onefold.write("notes", "precious\n")
     [result] = onefold.results(bash("read_file notes | sed s/a/b/ > notes"))
     assert "read_file is a tool" in result and onefold.read("notes") == "precious\n"
 
 
-def demanded(request):
-    choices = request.body["response_format"]["json_schema"]["schema"]["anyOf"]
-    return [choice["properties"]["name"]["const"] for choice in choices]
+def test_an_editor_that_would_wait_for_keys_is_not_started(onefold):
+    assert "vi needs a terminal" in onefold.results(bash("cd . && vi notes"))[0]
 
 
-def test_a_command_that_changed_nothing_is_no_change(small, server):
-    server.script = [bash("sed s/helo/hello/ greet.py"), "Fixed.", bash("sed -i s/helo/hello/ greet.py"), "Fixed."]
-    small.run("-p", FIX)
-    assert ["response_format" in request.body for request in server.requests] == [False, False, True, False]
+@pytest.mark.parametrize(
+    "astray",
+    [
+        ["I have fixed it."],
+        [json.dumps(EDIT)],
+        [bash("sed s/helo/hello/ greet.py"), "It has been fixed."],
+        [call("read_file", path="greet.py")] * 2,
+        [Error(400, "local-8b does not support tools")],
+    ],
+)
+def test_a_local_model_that_cannot_work_with_tools_is_guided_instead(local, server, astray):
+    save = json.dumps({"name": "save", "arguments": {"paths": ["greet.py"]}})
+    server.script = [*astray, "```python\ndef greet():\n    return 'hello'\n```", save, "Fixed."]
+    assert local.run("-p", FIX).stdout == "Fixed.\n"
+    assert ["tools" in request.body for request in server.requests] == [True] * len(astray) + [False] * 3
+    assert local.read("greet.py") == "def greet():\n    return 'hello'\n"
 
 
-def test_a_small_model_that_reads_in_circles_is_left_only_the_tools_that_act(small, server):
-    server.script = [call("read_file", path="greet.py")] * 2 + [json.dumps({"reason": "", **EDIT})]
-    small.run("-p", FIX)
-    assert demanded(server.requests[2]) == ["bash", "write_file", "edit_file"] and "hello" in small.read("greet.py")
+def test_a_local_model_that_works_with_tools_makes_no_further_request(local, server):
+    server.script = [call(EDIT["name"], **EDIT["arguments"]), "It has been fixed:\n```python\nreturn 'hello'\n```"]
+    assert local.run("-p", FIX).code == 0
+    assert ["tools" in request.body for request in server.requests] == [True, True]
 
 
-@pytest.mark.parametrize("refusal", [[], [Error(400, "Assistant response prefill is incompatible with thinking")]])
-def test_on_the_messages_wire_the_call_is_begun_for_it_where_the_server_allows(small, server, refusal):
-    server.strict = False  # it follows Claude, which takes no prefill
-    rest = call(EDIT["name"], **EDIT["arguments"]) if refusal else json.dumps(EDIT).removeprefix('{"name": "')
-    server.script = [f"Like so:\n{EDIT}", *refusal, rest]
-    assert small.run("-p", FIX, wire="messages").code == 0
-    assert server.requests[1].body["messages"][-1] == {"role": "assistant", "content": '{"name": "'}
-    assert server.requests[2].body["messages"][-1]["role"] == "user" and "hello" in small.read("greet.py")
-
-
-def test_a_made_up_tool_in_answer_to_a_question_is_sent_back_without_demanding_a_call(small, server):
-    server.script = ["{'name': 'calculate', 'arguments': {'sum': '2 + 3'}}", "5"]
-    assert small.run("-p", "What is 2 + 3?").stdout == "5\n"
-    assert "response_format" not in server.requests[1].body
+def test_only_a_local_model_is_shown_related_files_and_never_secret_ones(local, server):
+    local.write("main.py", "import tax\n")
+    local.write("lib/tax.py", "RATE = 19\n")
+    local.write("lib/other.py", "UNRELATED = 1\n")
+    local.write("pins.txt", "jinja2==3.0\n")
+    local.write("secrets.yaml", "jinja2: hunter\n")
+    for model in ("local-8b", "qwen-plus"):
+        local.run("-p", "Why does main.py need jinja2?", env={"MODEL_ID": model})
+    own, hosted = ("".join(request.texts("user")) for request in server.requests)
+    assert "RATE = 19" in own and "jinja2==3.0" in own and "UNRELATED" not in own and "hunter" not in own
+    assert "lib/tax.py" in hosted and "RATE = 19" not in hosted and "import tax" in hosted

@@ -19,7 +19,7 @@ HELLO = '''
 
 def start(onefold, reply):
     repl = onefold.repl(wait=False)
-    shown = answer(repl, "trusting this project's tools", reply)
+    shown = answer(repl, "this project's own tools", reply)
     repl.wait_for_prompt()
     listing = repl.ask("/tools")
     repl.exit()

@@ -119,7 +119,7 @@ def test_build_and_added_folders_are_covered_for_file_tools_only(onefold, server
     repl = onefold.repl("--add-dir", onefold.outside)
     repl.ask("Patch them")
     repl.ask("Thanks")
-    assert "Restored no files" in repl.ask("/undo")
+    assert "No file was changed" in repl.ask("/undo")
     repl.ask("/undo")
     assert onefold.read("node_modules/p/index.js") == onefold.read(onefold.outside / "notes.txt") == "old"
     assert onefold.read("build/out.txt") == "new\n"

@@ -1,0 +1,76 @@
+"""Where a small model's code block goes in a file, and what counts as a question."""
+
+import textwrap
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+INI = "[app]\nname = shop\ndebug = true\n\n[cache]\nenabled = true\nttl = 300\n"
+JSON = '{\n  "name": "shop",\n  "port": 80,\n  "workers": 4,\n  "host": "here"\n}\n'
+CODE = "import os\n\n\ndef old_name():\n    return os.sep\n\n\ndef other():\n    return 2\n"
+
+
+def applied(agent, block, text, request):
+    if not (edit := agent.edit_for(block, text, request)):
+        return None
+    return text.replace(*edit) if edit[0] else text + edit[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "task", "block", "expected"),
+    [
+        (INI, "Turn debug off", "[app]\nname = shop\ndebug = false\n", INI.replace("debug = true", "debug = false")),
+        (INI, "Remove debug", "[app]\nname = shop\n", INI),
+        (INI, "Remove debug", INI.replace("debug = true\n", ""), INI.replace("debug = true\n", "")),
+        (INI, "Remove the cache section", "[app]\nname = shop\ndebug = true\n", INI.partition("\n[cache]")[0]),
+        (JSON, "Set the port", '{\n  "port": 90\n}\n', None),
+        (JSON, "Remove workers", '{\n  "name": "shop",\n  "host": "here"\n}\n', None),
+        (JSON, "Set the port", JSON.replace("80", "90"), JSON.replace("80", "90")),
+        (CODE, "Rename old_name", CODE.replace("old_name", "new_name"), CODE.replace("old_name", "new_name")),
+        (CODE, "Add third", CODE.replace("other", "third"), None),
+        (CODE, "Add third, like other", "def third():\n    return 3\n", f"{CODE}\n\ndef third():\n    return 3\n"),
+        (CODE, "Delete other", CODE.partition("\n\ndef other")[0], CODE.partition("\n\ndef other")[0]),
+        (CODE, "Fix other", "import os\n\n# ... rest of the file\n\ndef other():\n    return 3\n", None),
+        (CODE, "Fix other", "import os\nprint(os.getcwd(), [number for number in range(9)])\n", None),
+        ("one\n", "Add lines", "one\ntwo\nthree\nfour\nfive\n", "one\ntwo\nthree\nfour\nfive\n"),
+    ],
+)
+def test_a_block_changes_its_own_part_or_nothing(agent, text, task, block, expected):
+    assert applied(agent, block, text, task) == expected
+
+
+LINES = st.lists(st.sampled_from(["x += 1", "print(x)", "x = [x, 2]", "log('step')"]), min_size=1, max_size=8)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(bodies=st.lists(LINES, min_size=1, max_size=6), new=LINES, data=st.data(), in_class=st.booleans())
+def test_a_rewritten_function_replaces_itself_and_nothing_else(agent, bodies, new, data, in_class):
+    def function(number, body):
+        return f"def step{number}(x):\n" + "".join(f"    {line}\n" for line in body)
+
+    def file(bodies):
+        text = "\n".join(function(*pair) for pair in enumerate(bodies))
+        return f"class Steps:\n{textwrap.indent(text, '    ')}" if in_class else text
+
+    number = data.draw(st.integers(0, len(bodies) - 1))
+    expected = file([*bodies[:number], new, *bodies[number + 1 :]])
+    assert applied(agent, function(number, new), file(bodies), f"Fix step{number}") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "question"),
+    [
+        ("How do I fix the typo in greet.py?", True),
+        ("one thing, which port do we use?", True),
+        ("Read NOTES and tell me the code.", True),
+        ("看一下日志，哪个请求最慢？", True),
+        ("Why does it crash? Fix it.", False),
+        ("When the list is empty, return 0.", False),
+        ("It skips a row, which breaks the total.", False),
+        ("Can you sort that out?", False),
+        ("看看哪里错了，改一下。", False),
+    ],
+)
+def test_a_question_asks_for_no_change(agent, text, question):
+    assert agent.is_question(text) == question

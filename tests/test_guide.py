@@ -1,0 +1,133 @@
+"""A model too small for tools drafts in prose, and then makes one short call. Only that call does anything."""
+
+import json
+
+import pytest
+from script import Error, Reply
+
+FIX = "Fix the typo in greet.py"
+OLD, NEW = "def greet():\n    return 'helo'\n", "def greet():\n    return 'hello'\n"
+CANCEL = json.dumps({"name": "cancel", "arguments": {}})
+
+
+def fenced(text, language="python"):
+    return f"```{language}\n{text.rstrip()}\n```"
+
+
+def save(*paths):
+    return json.dumps({"name": "save", "arguments": {"paths": paths}})
+
+
+def run(command):
+    return json.dumps({"name": "bash", "arguments": {"command": command}})
+
+
+def offered(request):
+    choices = request.body["response_format"]["json_schema"]["schema"]["anyOf"]
+    return [choice["properties"]["name"]["const"] for choice in choices]
+
+
+@pytest.fixture
+def tiny(onefold):
+    onefold.wire, onefold.env["MODEL_ID"] = "chat", "tiny-3b"
+    onefold.write("greet.py", OLD)
+    return onefold
+
+
+@pytest.mark.parametrize("way", ["chat", "messages"])
+def test_a_draft_is_saved_by_a_call_and_a_hosted_model_can_carry_on(tiny, server, way, wire):
+    server.script = [fenced(NEW), save("greet.py"), f"Done:\n{fenced(NEW)}", "Carried on."]
+    first = tiny.run("-p", FIX, "--json", wire=way)
+    assert tiny.read("greet.py") == NEW and len(server.requests) == 3
+    assert [event["name"] for event in first.of_type("ToolStarted")] == ["edit_file"]
+    assert not any("tools" in request.body or b"edit_file" in request.raw for request in server.requests)
+    later = tiny.run("-p", "Go on", "--continue", "--model", "glm-4.5", wire=wire)
+    assert later.stdout == "Carried on.\n" and b"edit_file" in server.requests[3].raw
+
+
+@pytest.mark.parametrize(
+    "reply", [CANCEL, "Yes, do that.", save("other.py"), run("touch made"), "[]", '{"name": "save", "arguments": 1}']
+)
+def test_without_the_offered_call_nothing_in_a_draft_happens(tiny, server, reply):
+    server.script = [draft := f"{fenced(NEW)}\n{fenced('touch made', 'bash')}", reply]
+    assert tiny.run("-p", FIX).stdout == f"{draft}\n"
+    assert offered(server.requests[1]) == ["save", "cancel"]
+    assert tiny.read("greet.py") == OLD and [path.name for path in tiny.work.iterdir()] == ["greet.py"]
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-8-sig", "utf-16"])
+def test_a_file_keeps_its_encoding_and_line_ends(tiny, server, encoding):
+    def saved(code):
+        return f"# 这是用来问候用户的函数\n{code}".replace("\n", "\r\n").encode(encoding)
+
+    (tiny.work / "greet.py").write_bytes(saved(OLD))
+    server.script = [fenced(NEW), save("greet.py")]
+    tiny.run("-p", FIX)
+    assert (tiny.work / "greet.py").read_bytes() == saved(NEW)
+
+
+def test_each_block_goes_to_its_own_file(tiny, server):
+    script, note = '#!/bin/sh\necho "$1"\n', "# 说明\n"
+    draft = f"{fenced(NEW)}\nThen `say.sh`:\n{fenced(script, 'bash')}\n还有 `说明.md`：\n{fenced(note, 'markdown')}"
+    server.script = [draft, save("greet.py", "bin/say.sh", "说明.md")]
+    tiny.run("-p", f"{FIX}, and add bin/say.sh and a note")
+    assert [tiny.read(name) for name in ("greet.py", "bin/say.sh", "说明.md")] == [NEW, script, note]
+
+
+def test_a_file_that_the_model_has_not_seen_is_read_and_not_overwritten(tiny, server):
+    tiny.write("big.py", text := OLD + "".join(f"\n\ndef f{number}():\n    pass\n" for number in range(300)))
+    server.script = [fenced("def greet():\n    return 'guess'"), save("big.py"), fenced(NEW), save("big.py")]
+    events = tiny.run("-p", "Repair big.py", "--json").of_type("ToolStarted")
+    assert [event["name"] for event in events] == ["read_file", "edit_file"]
+    assert tiny.read("big.py") == text.replace("helo", "hello")
+
+
+def test_a_command_s_effect_is_shown(tiny, server):
+    server.script = [fenced(command := "echo $((6 * 7)) > total.txt", "bash"), run(command), "Done."]
+    assert tiny.run("-p", "Write the total to total.txt").code == 0
+    assert offered(server.requests[1]) == ["bash", "cancel"] and "```\n42\n```" in server.requests[2].texts("user")[-1]
+
+
+def test_a_question_changes_nothing_and_the_next_task_may(tiny, server):
+    server.script = [fenced(command := "cat greet.py; rm greet.py", "bash"), run(command), fenced(NEW)]
+    repl = tiny.repl()
+    assert "return 'helo'" in repl.ask("How do I delete greet.py?")
+    assert tiny.read("greet.py") == OLD and len(server.requests) == 3
+    server.script = [fenced(NEW), save("greet.py")]
+    repl.ask(FIX)
+    assert tiny.read("greet.py") == NEW
+
+
+@pytest.mark.parametrize("draft", ["I have fixed it.", fenced("vi greet.py", "bash"), fenced("def greet():\n    ...")])
+def test_a_draft_with_nothing_to_carry_out_is_nudged_once(tiny, server, draft):
+    server.script = [draft, draft, "Never asked for."]
+    assert tiny.run("-p", FIX).stdout == f"{draft}\n"
+    assert "Nothing has changed yet" in server.requests[1].texts("user")[-1] and tiny.read("greet.py") == OLD
+
+
+def test_a_reply_that_goes_round_until_it_is_cut_off_is_not_carried_on(tiny, server):
+    server.script = [Reply("It greets. " * 50, stop="length"), "Never asked for."]
+    assert tiny.run("-p", "What does greet.py do?").stdout.startswith("It greets.") and len(server.requests) == 1
+
+
+def test_a_server_without_response_formats_is_asked_without(tiny, server):
+    server.script = [fenced(NEW), Error(400, "response_format is not supported"), save("greet.py")]
+    assert tiny.run("-p", FIX).code == 0
+    assert "response_format" not in server.requests[2].body and tiny.read("greet.py") == NEW
+
+
+def test_a_plug_in_is_offered_when_the_draft_names_it_and_the_web_only_when_the_task_does(tiny, server):
+    tiny.write(tiny.config / "tools/sky.py", 'from agent import tool\n@tool\ndef weather():\n "Sky."\n return "rain"')
+    server.script = ["I need weather, or web_search.", json.dumps({"name": "weather", "arguments": {}}), "It rains."]
+    assert tiny.run("-p", "Is it dry?").stdout == "It rains.\n"
+    assert offered(server.requests[1]) == ["weather", "cancel"] and "rain" in server.requests[2].texts("user")[-1]
+
+
+@pytest.mark.parametrize(
+    ("model", "guided"),
+    [("smollm3-3b", True), ("qwen3:1.7b", True), ("SmolLM2-135M", True), ("x_3B_q4", True), ("qwen3.5:4b", False),
+     ("qwen3-30b-a3b", False), ("llama-13b", False), ("model", False)],
+)  # fmt: skip
+def test_the_size_in_a_local_model_s_id_decides_how_it_starts(tiny, server, model, guided):
+    tiny.run("-p", "Hi", env={"MODEL_ID": model})
+    assert ("tools" not in server.requests[0].body) == guided
