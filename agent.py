@@ -4716,7 +4716,7 @@ ASK_FOR_CALL = """Nothing has been done yet. Carry that out with a tool call:
 {tools}
 Reply in JSON: {{"name": "the tool", "arguments": {{...}}}}"""
 GIVE_FILE = "Nothing has changed yet. Give the file's name, and then the whole new file in a code block."
-GIVE_ANSWER = "If you know enough, answer now, in plain words."
+GIVE_ANSWER = "If that is enough, answer now."
 CHECK_RESULT = "If the task is done, say so in one sentence. If the result is wrong, give the corrected file."
 FOR_A_PERSON = re.compile(rf"(?m)^(\$ )?({'|'.join(EDITORS)}|code|sudo) |\binstall ")
 ONLINE = re.compile(r"(?i)\bonline|\bthe (web|internet)\b(?!\.\w)|https?://|网上|[上联]网")
@@ -4914,7 +4914,9 @@ def recover_calls(text: str) -> tuple[str, list[Json]]:
 
 def goes_round(text: str) -> bool:
     """A small model that has begun to repeat itself goes on until it is cut off."""
-    return text.count(text[-40:]) > 2
+    import zlib
+
+    return 4 * len(zlib.compress(tail := text[-1000:].encode())) < len(tail)
 
 
 class Prompter:
