@@ -6,9 +6,9 @@
 #   "chardet>=7.8,<8",
 #   "ddgs>=9.16,<10",
 #   "genai-prices>=0.4.2,<1",
+#   "html-to-markdown>=3.20,<4",
 #   "httpx2[socks]>=2.18,<3",
 #   "langfuse>=5.4,<5.5",
-#   "markdownify>=1.2,<2",
 #   "openai>=3.77,<4",
 #   "platformdirs>=4.16,<5",
 #   "prompt-toolkit>=3.0.53,<4",
@@ -3584,6 +3584,7 @@ URL = re.compile(r"https?://[^\s<>\"'`，。；、！？（）“”]+")
 WEB_CHARSETS = {  # browsers read each of these as a larger one, and pages count on that
     "gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "shift_jis": "cp932", "euc-kr": "cp949",
 }  # fmt: skip
+DECLARED_CHARSET = re.compile(rb"""(?i)<(?:meta|\?xml)\b[^<>]{0,200}?(?:charset|encoding) *= *["']?([\w-]+)""")
 ANOTHER_WAY = "Try another way: web_fetch a page that you know, or go on without it and say so."
 
 
@@ -3709,7 +3710,6 @@ def names_private_host(url: str) -> bool:
 def download(url: str, private_allowed: bool) -> tuple[str, str]:
     """Where the URL redirects to, or else the page as text."""
     import httpx2
-    from bs4.dammit import EncodingDetector
 
     host, deadline, connecting = httpx2.URL(url).raw_host.decode(), time.monotonic() + WEB_SECONDS, {}
 
@@ -3733,7 +3733,8 @@ def download(url: str, private_allowed: bool) -> tuple[str, str]:
                 cut = f"\n[The page was cut off at the limit of {MAX_PAGE_BYTES // MB} MB or {WEB_SECONDS} s.]"
                 break
     data = bytes(received[:MAX_PAGE_BYTES])
-    charset = reply.charset_encoding or EncodingDetector.find_declared_encoding(data, "html" in kind) or ""
+    declared = DECLARED_CHARSET.search(data[:65536]) if re.search("html|xml", kind) else None
+    charset = reply.charset_encoding or (declared[1].decode().lower() if declared else "")
     try:
         text = data.decode(WEB_CHARSETS.get(charset, charset), "replace")
     except LookupError:
@@ -3742,21 +3743,18 @@ def download(url: str, private_allowed: bool) -> tuple[str, str]:
 
 
 def page_as_text(page: str, url: str) -> str:
-    import bs4
-    import markdownify
+    import html
 
-    page = re.sub(r'</?span\b(?:[^<>"]|"[^<>"]*")*+>', "", page)  # they show nothing, and each tag takes time
-    soup = bs4.BeautifulSoup(page, "lxml")
-    for tag in soup.find_all(["script", "style", "nav", "footer", "svg", "noscript", "template", "img"]):
-        tag.decompose()
-    for link in soup.find_all("a", href=True):
-        with contextlib.suppress(ValueError):
-            link["href"] = urljoin(url, str(link["href"]))
-    converter = markdownify.MarkdownConverter(heading_style="ATX", escape_underscores=False, escape_asterisks=False)
-    try:
-        text = converter.convert_soup(soup)
-    except RecursionError:  # hundreds of tags that were never closed
-        text = soup.get_text("\n")
+    import html_to_markdown as converter
+
+    options = converter.ConversionOptions(
+        base_url=url, exclude_selectors=["nav", "footer", "svg"], skip_images=True, compact_tables=True,
+        hidden_content="reachable", extract_metadata=False, preprocessing=converter.PreprocessingOptions(enabled=False),
+    )  # fmt: skip
+    result = converter.convert(page, options)
+    text = result.content or ""
+    if any("depth" in warning.message for warning in result.warnings):  # a thousand tags that were never closed
+        text = html.unescape(re.sub(r"(?is)<(script|style)\b.*?(</\1>|$)|<[^<>]*>", "\n", page))
     return re.sub(r"\n\s*\n", "\n\n", text).strip()
 
 

@@ -12,7 +12,6 @@ import json
 import os
 import platform
 import re
-import select
 import sys
 import time
 from collections import defaultdict
@@ -70,19 +69,8 @@ class Repl(Terminal):
         self.to_prompt = self.see(PROMPT) - self.launched
         self.to_editor = self.see(EDITOR_READY.decode(), PROMPT) - self.launched
 
-    def read(self):
-        with contextlib.suppress(OSError):
-            while not self.closing:
-                if select.select([self.child.child_fd], [], [], 0.1)[0]:
-                    if not (data := os.read(self.child.child_fd, 65536)):
-                        break
-                    self.send("\x1b[1;1R" * data.count(b"\x1b[6n"))  # where the cursor is
-                    with self.changed:
-                        self.raw += data
-                        self.changed.notify_all()
-        with self.changed:
-            self.ended = True
-            self.changed.notify_all()
+    def show(self, data):
+        self.send("\x1b[1;1R" * data.count(b"\x1b[6n"))  # where the cursor is
 
     @property
     def text(self):

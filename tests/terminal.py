@@ -79,11 +79,17 @@ class Terminal:
             )
         self.child.ptyproc.delayafterclose = 0
         self.pid = self.child.pid
+        self.stream, self.decoder = pyte.Stream(self.screen), codecs.getincrementaldecoder(self.encoding)("replace")
         self.reader = threading.Thread(target=self.read, daemon=True)
         self.reader.start()
 
+    def show(self, data):
+        for query, answer in COLOUR_QUERIES.items():
+            if query in data:
+                self.send(answer)
+        self.stream.feed(self.decoder.decode(UNKNOWN_TO_PYTE.sub(b"", data)))
+
     def read(self):
-        stream, decoder = pyte.Stream(self.screen), codecs.getincrementaldecoder(self.encoding)("replace")
         with contextlib.suppress(OSError):  # Linux reports the end of a terminal as an error
             while not self.closing:
                 if not select.select([self.child.child_fd], [], [], 0.1)[0]:
@@ -92,10 +98,7 @@ class Terminal:
                     break
                 with self.changed:
                     self.raw += data
-                    for query, answer in COLOUR_QUERIES.items():
-                        if query in data:
-                            self.send(answer)
-                    stream.feed(decoder.decode(UNKNOWN_TO_PYTE.sub(b"", data)))
+                    self.show(data)
                     self.changed.notify_all()
         with self.changed:
             self.ended = True
