@@ -2551,13 +2551,15 @@ class TurnChanges:
         self.began = 0.0
         self.busy: list[list[float]] = []  # from when to when tools that may write were running
         self.ready: Future[None] | None = None  # the snapshot at the turn's start
+        self.needed = threading.Event()
 
     def begin(self) -> None:
         """Take the snapshot while the model thinks. Tools wait for it."""
         self.busy, self.began = [], time.time()
-        earlier = self.ready
+        earlier, self.needed = self.ready, (needed := threading.Event())
 
         def prepare() -> None:
+            needed.wait(0.01)  # the request goes out first
             with contextlib.suppress(Exception):
                 if earlier:
                     earlier.result()
@@ -2569,6 +2571,7 @@ class TurnChanges:
 
     @contextlib.contextmanager
     def running_tool(self, writes: bool) -> Iterator[None]:
+        self.needed.set()
         try:
             if self.ready:
                 wait_for(self.ready)
@@ -4373,10 +4376,14 @@ def folder_view(workdir: Path) -> str:
     return f"Files in the workdir: {one_line(', '.join(sorted(names)), 400) or 'none'}"
 
 
+def fenced(title: str, text: str) -> str:
+    fence = "`" + max(["``", *re.findall(r"`{3,}", text)], key=len)
+    return f"{title}:\n{fence}\n{text.rstrip()}\n{fence}"
+
+
 def attach(name: str) -> UserMessage:
     result = read_file(name)
-    fence = "`" + max(["``", *re.findall(r"`{3,}", result.text)], key=len)
-    return UserMessage(f"{name}:\n{fence}\n{result.text.rstrip()}\n{fence}", image=result.image)
+    return UserMessage(fenced(name, result.text), image=result.image)
 
 
 def system_prompt(settings: Settings) -> str:
@@ -4437,6 +4444,30 @@ def related_files(task: str) -> list[str]:
     scores = {name: sum(1 / spread[word] for word in found if spread[word] <= 4) for name, found in hits.items()}
     unseen = [name for name in sorted(texts) if scores[name] and name not in FILE_NAME.findall(task)]
     return sorted(unseen, key=scores.__getitem__, reverse=True)[:MAX_NAMED_FILES]
+
+
+def definition_end(lines: list[str], end: int) -> int:
+    """Where the definition that opens these lines ends, or the later one that holds line `end`."""
+    depth = len(indent_of(lines[0]))
+    for index, line in enumerate(lines[end:], end):
+        if line.strip() and len(indent_of(line)) <= depth:
+            return index + 1 if len(indent_of(line)) == depth and line.strip() in ("}", "};", "end") else end
+        end = index + 1 if line.strip() else end
+    return end
+
+
+def named_definitions(task: str) -> Iterator[UserMessage]:
+    """From files too long to attach, the functions and classes that the task names."""
+    for name in list(dict.fromkeys(FILE_NAME.findall(task)))[:MAX_NAMED_FILES]:
+        with contextlib.suppress(ToolError, OSError):
+            if MAX_NAMED_FILE_BYTES < (status := (real := workspace.resolve(name)).stat()).st_size <= MB:
+                lines, words = TextFile.load(real, name).text.splitlines(), set(re.findall(r"\w+", task, re.ASCII))
+                starts = [i for i, line in enumerate(lines) if words & set(DEFINITION.findall(line))]
+                for start in starts[:2]:
+                    part = "\n".join(lines[start : start + definition_end(lines[start:], 1)])
+                    if len(part) <= MAX_NAMED_FILE_BYTES:
+                        workspace.seen[real] = (signature(status), 1)
+                        yield UserMessage(workspace.secrets.mask(fenced(f"Part of {name}", part)))
 
 
 def count_in_words(count: int) -> str:
@@ -4502,7 +4533,8 @@ class Agent:
         if not self.conversation.messages:
             self.emit(UserMessage(workspace.secrets.mask(folder_view(workspace.workdir))))
         if typed and self.model and self.model.local:
-            for attachment in small_files(related_files(text[:20_000]), self.model.window // 5):
+            related = small_files(related_files(text[:20_000]), self.model.window // 5)
+            for attachment in (*related, *named_definitions(text[:20_000])):
                 self.emit(attachment)
         for attachment in attachments(text, self.emit) if typed else ():
             self.emit(attachment)
@@ -4655,16 +4687,6 @@ def drops_lines(old: list[str], new: list[str], request: str) -> bool:
     return False
 
 
-def definition_end(lines: list[str], end: int) -> int:
-    """Where the definition that opens these lines ends, or the later one that holds line `end`."""
-    depth = len(indent_of(lines[0]))
-    for index, line in enumerate(lines[end:], end):
-        if line.strip() and len(indent_of(line)) <= depth:
-            return index + 1 if len(indent_of(line)) == depth and line.strip() in ("}", "};", "end") else end
-        end = index + 1 if line.strip() else end
-    return end
-
-
 def places_for(block: str, text: str, request: str) -> Iterator[str]:
     """The text that a block could stand for. A small model gives a whole file or a part, and does not say which."""
     lines, given = re.findall(r".*\n|.+", text), block.strip("\n").split("\n")
@@ -4703,7 +4725,7 @@ def edit_for(block: str, text: str, request: str) -> tuple[str, str] | None:
 # --- Guiding a model that cannot work with tools
 
 DRAFT_RULES = """\
-You are an expert programmer. Be brief. To change or create a file, give its name and then the whole file in a code \
+You are an expert programmer. Be brief. To change or create a file, give its name and then {part} in a code \
 block, from its first line to its last. Change only what is asked.
 """
 ANSWER_RULES = """\
@@ -4713,9 +4735,13 @@ a shell command in a bash block, and you will get its output.
 ASK_FOR_CALL = """Nothing has been done yet. Carry that out with a tool call:
 {tools}
 Reply in JSON: {{"name": "the tool", "arguments": {{...}}}}"""
-GIVE_FILE = "Nothing has changed yet. Give the file's name, and then the whole new file in a code block."
+GIVE_FILE = "Nothing has changed yet. Give the file's name, and then {part} in a code block."
+GIVE_COMMAND = "Now give the shell command that runs it, in a bash block."
 GIVE_ANSWER = "If that is enough, answer now."
 CHECK_RESULT = "If the task is done, say so in one sentence. If the result is wrong, give the corrected file."
+SAVED = "If the task is done, say so in one sentence, without code."
+RUN_REQUEST = re.compile(r"(?i)\b(and|then) run\b|(然后|并|再)(运行|执行|跑)")
+LONG_FILE = 2000  # characters; a small model cannot copy more without a slip
 FOR_A_PERSON = re.compile(rf"(?m)^(\$ )?({'|'.join(EDITORS)}|code|sudo) |\binstall ")
 ONLINE = re.compile(r"(?i)\bonline|\bthe (web|internet)\b(?!\.\w)|https?://|网上|[上联]网")
 CHANGE_REQUEST = re.compile(
@@ -4794,6 +4820,10 @@ class Guide:
     def may_save(self) -> bool:
         return not (workspace.read_only or is_question(self.request))
 
+    def worded(self, template: str) -> str:
+        long = any(len(text) > LONG_FILE for name, text in self.texts("").items() if Path(name).name in self.request)
+        return template.format(part="only the function or section that changes" if long else "the whole file")
+
     def other_tools(self) -> list[Json]:
         """Plug-ins, and the web if the task speaks of it. Otherwise it would search the web for the project's files."""
         tools = self.conversation.started.tools if self.conversation.started else []
@@ -4802,7 +4832,8 @@ class Guide:
         return [listed for listed in tools if listed["name"] not in hidden]
 
     def body(self, model: Model, started: Started, effort: str) -> Json:
-        system = (ANSWER_RULES if is_question(self.request) else DRAFT_RULES) + started.system.removeprefix(RULES)
+        system = ANSWER_RULES if is_question(self.request) else self.worded(DRAFT_RULES)
+        system += started.system.removeprefix(RULES)
         if others := self.other_tools():
             system += f"\n\nTo use one of these tools, say its name and wait for the result:\n{signatures(others)}"
         messages = as_prose(self.conversation.messages)
@@ -4873,12 +4904,15 @@ class Guide:
 
     def after_calls(self, window: int) -> str:
         """Show what a command did to the files, as a small model never looks."""
-        if (tree := file_signatures()) != self.tree:
-            written = [name for name, mark in tree.items() if mark != self.tree.get(name, 0)][:MAX_NAMED_FILES]
-            return "\n\n".join([*(message.text for message in small_files(written, window // 5)), CHECK_RESULT])
         last = self.conversation.messages[-1]
-        wanted = CHANGE_REQUEST.search(self.request) or (isinstance(last, ToolResult) and last.error)
-        return GIVE_FILE if wanted and self.may_save else GIVE_ANSWER
+        assert isinstance(last, ToolResult)
+        if (tree := file_signatures()) == self.tree:
+            wanted = self.may_save and (last.error or CHANGE_REQUEST.search(self.request))
+            return self.worded(GIVE_FILE) if wanted else GIVE_ANSWER
+        if last.diff:
+            return GIVE_COMMAND if RUN_REQUEST.search(self.request) else SAVED
+        written = [name for name, mark in tree.items() if mark != self.tree.get(name, 0)][:MAX_NAMED_FILES]
+        return "\n\n".join([*(message.text for message in small_files(written, window // 5)), CHECK_RESULT])
 
     def is_owed_a_change(self, draft: str) -> bool:
         wanted = CHANGE_REQUEST.search(self.request) or PRETENCE.search(draft)
@@ -4965,7 +4999,7 @@ class Prompter:
         return self.notes[-1]
 
     def note_for(self, reply: Reply) -> str:
-        text, nudged = reply.text.strip(), bool({NUDGE, GIVE_FILE, GIVE_ANSWER} & set(self.notes))
+        text, nudged = reply.text.strip(), bool(set(self.notes) - {"", CARRY_ON})
         idle, owed = not text or bool(ANNOUNCEMENT.search(text[-300:])), False
         if self.guide:
             owed, written = self.guide.is_owed_a_change(text), bool(WRITTEN_CALL.search(text.partition("```")[0]))
@@ -4979,7 +5013,9 @@ class Prompter:
             return CARRY_ON
         if nudged or workspace.read_only or not idle:
             return ""
-        return NUDGE if not self.guiding else GIVE_FILE if owed else GIVE_ANSWER
+        if self.guide and self.guiding:
+            return self.guide.worded(GIVE_FILE) if owed else GIVE_ANSWER
+        return NUDGE
 
 
 # --- A turn
@@ -5113,7 +5149,8 @@ def run_turn(agent: Agent, text: str) -> TurnEnded:
     first, ended, running = len(conversation.replies), TurnEnded("done"), NOT_RUN
     try:
         agent.emit(TurnStarted(model.name, workspace.secrets.mask(text)))
-        wait_for(in_background(model.endpoint.load))
+        if not model.endpoint.client:
+            wait_for(in_background(model.endpoint.load))
         workspace.turn.begin()
         notes = [message.text for message in conversation.messages if message.text in READ_ONLY_NOTES.values()]
         if (notes or [READ_ONLY_NOTES[False]])[-1] != READ_ONLY_NOTES[workspace.read_only]:
@@ -6020,22 +6057,30 @@ def is_command(line: str) -> bool:
 
 
 @contextlib.contextmanager
-def early_prompt(stream: TextIO, label: str) -> Iterator[None]:
-    """Take typing while the line editor loads. The terminal itself shows the keys, and keeps them for the editor."""
+def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
+    """Take typing while the line editor loads. The terminal itself shows the keys, and keeps them for the editor.
+
+    Gives the function that erases this prompt. The terminal's mode must last until the editor has read its line.
+    """
     if sys.platform == "win32" or os.environ.get("TERM", "dumb") == "dumb":
-        yield
+        yield lambda: None
         return
     import termios
 
     usual, keeping = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
     keeping[0] &= ~termios.ICRNL  # Enter, Backspace and Ctrl-C must reach the editor as they are
     keeping[3] &= ~(termios.ICANON | termios.ISIG)
+
+    def erase() -> None:
+        keeping[3] &= ~termios.ECHO
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, keeping)
+        print("\r\x1b[A\x1b[J", end="", file=stream, flush=True)  # back to where it began
+
     termios.tcsetattr(sys.stdin, termios.TCSANOW, keeping)
     print(f"\n{label}", end="", file=stream, flush=True)
     try:
-        yield
+        yield erase
     finally:
-        print("\r\x1b[A\x1b[J", end="", file=stream, flush=True)  # back to where it began
         termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
@@ -6049,8 +6094,15 @@ class Prompt:
         self.session = self.make_session()
 
     def read(self, message: list[Line], draft: str, when_drawn: Callable[[], None]) -> str:
+        from prompt_toolkit.utils import is_dumb_terminal
+
         self.paths = None
-        return mend(self.session.prompt(message, default=draft, pre_run=when_drawn, handle_sigint=False)).strip()
+        try:
+            return mend(self.session.prompt(message, default=draft, pre_run=when_drawn, handle_sigint=False)).strip()
+        finally:  # quicker than the editor's own last drawing, which would hold up the request
+            typed = inert(mend(self.session.default_buffer.text)).replace("\n", "\n  ").expandtabs(4)
+            if not is_dumb_terminal():  # there, nothing was erased
+                self.session.app.print_text([*message, ("", f"{typed}\n")])
 
     def completions(self, before: str) -> Iterator[Completion]:
         from prompt_toolkit.completion import Completion
@@ -6162,6 +6214,7 @@ class Prompt:
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
             bottom_toolbar=lambda: inert(self.status()),
             reserve_space_for_menu=5,
+            erase_when_done=True,
             style=Style.from_dict({"bottom-toolbar": "noreverse dim"}),
             include_default_pygments_style=False,
         )
@@ -6184,6 +6237,9 @@ def change_lines(name: str, before: Version, after: Version) -> list[Line]:
     return [title, *diff_lines(workspace.secrets.mask(diff_of(name, decode(old), decode(new), 2000)), 2000)]
 
 
+FIRST_TURN_MODULES = ("rich.live", "sqlite3", "h11", "encodings.idna", "httpx2._multipart", "httpcore2._sync.http11")
+
+
 class Repl(Interaction):
     """Reads lines, and runs each as a task or as one of COMMANDS."""
 
@@ -6192,7 +6248,8 @@ class Repl(Interaction):
         self.tracer, self.settings = tracer, agent.settings
         self.models: dict[str, str] = {}  # listed once, so that their numbers stay
         self.warming: Future[None] | None = None
-        self.stand_in = contextlib.ExitStack()  # holds the early prompt until the line editor takes over
+        self.stand_in = contextlib.ExitStack()  # holds the early prompt until the first line is read
+        self.erase_stand_in: Callable[[], None] = lambda: None
 
     def say(self, text: str, style: str = "") -> None:
         self.terminal.show([(style, text)])
@@ -6208,8 +6265,9 @@ class Repl(Interaction):
             model.endpoint.load()
             model.listed(Usage())
         self.terminal.live_lines()
-        for name in ("rich.live", "sqlite3", "h11", "encodings.idna"):
-            importlib.import_module(name)
+        for name in FIRST_TURN_MODULES:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
         for handler in list(TOOL_HANDLERS.values()):
             with contextlib.suppress(Exception):  # reported when the conversation starts
                 handler.specification  # noqa: B018
@@ -6227,10 +6285,12 @@ class Repl(Interaction):
         self.keyboard.draft = ""
 
         def when_drawn() -> None:
-            self.stand_in.close()
-            self.warming = self.warming or in_background(self.warm_up)
+            if not self.warming:
+                self.erase_stand_in()
+                self.warming = in_background(self.warm_up)
 
-        return prompt.read([("", "\n"), *self.label()], draft, when_drawn)
+        with self.stand_in:
+            return prompt.read([("", "\n"), *self.label()], draft, when_drawn)
 
     def label(self) -> list[Line]:
         name = inert(self.agent.model.id) if self.agent.model else "no model"
@@ -6245,7 +6305,7 @@ class Repl(Interaction):
         with self.stand_in:
             if self.agent.model:
                 label = "".join(text for _, text in self.label())
-                self.stand_in.enter_context(early_prompt(self.terminal.stream, label))
+                self.erase_stand_in = self.stand_in.enter_context(early_prompt(self.terminal.stream, label))
             else:
                 self.later.append("/model")
             prompt = Prompt(self.keyboard, self.status, self.list_models)

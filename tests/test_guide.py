@@ -131,3 +131,22 @@ def test_a_plug_in_is_offered_when_the_draft_names_it_and_the_web_only_when_the_
 def test_the_size_in_a_local_model_s_id_decides_how_it_starts(tiny, server, model, guided):
     tiny.run("-p", "Hi", env={"MODEL_ID": model})
     assert ("tools" not in server.requests[0].body) == guided
+
+
+def test_of_a_long_file_only_the_named_function_is_shown_and_asked_for(tiny, server):
+    tiny.write("big.py", text := "".join(f"def f{number}():\n    pass\n\n\n" for number in range(300)) + OLD)
+    server.script = [fenced(NEW), save("big.py")]
+    tiny.run("-p", "Repair greet in big.py")
+    assert b"only the function" in server.requests[0].raw and b"f299" not in server.requests[0].raw
+    assert tiny.read("big.py") == text.replace("helo", "hello")
+
+
+def test_after_saving_it_is_asked_for_the_command_that_the_task_wants_run(tiny, server):
+    server.script = [
+        fenced(NEW),
+        save("greet.py"),
+        fenced("grep -c hello greet.py", "sh"),
+        run("grep -c hello greet.py"),
+    ]
+    assert tiny.run("-p", f"{FIX} and run it", "--json").of_type("ToolResult")[1]["text"] == "1"
+    assert "give the shell command" in server.requests[2].texts("user")[-1]
