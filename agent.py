@@ -3440,7 +3440,7 @@ def save(real: Path, path: str, file: TextFile, spans: list[tuple[int, int, str]
     text = data.decode(file.codec, file.errors)
     if data == file.data and real.exists():
         raise ToolError(f"Nothing changed, as the new text is the same as what {path} holds. Send the corrected text.")
-    known = not real.exists() or workspace.seen.get(real) == (signature(real.stat()), math.inf)
+    reached = math.inf if not real.exists() else workspace.seen[real][1] if workspace.has_seen(real) else 0
     diff = diff_of(path, file.text, text)
     if (fault := syntax_error(path, text)) and not (file.text and syntax_error(path, file.text)):
         if workspace.cautious and file.text:
@@ -3449,8 +3449,8 @@ def save(real: Path, path: str, file: TextFile, spans: list[tuple[int, int, str]
             )
         done += f"\nWarning: it now has a syntax error: {fault}"
     workspace.write(real, data, workspace.secrets.mask(diff))
-    if known:
-        workspace.seen[real] = (signature(real.stat()), math.inf)
+    if reached:  # what the model had read, it still knows
+        workspace.seen[real] = (signature(real.stat()), reached)
     return ToolResult(text=done, diff=diff)
 
 
@@ -4644,9 +4644,9 @@ def destination(block: Block, request: str, texts: dict[str, str]) -> str:
     """The file that a block is meant for: a new one that is named, or the one that it resembles or is named for."""
 
     def score(name: str) -> float:
-        base = Path(name).name
-        holds = set(DEFINITION.findall(block.text)) & set(DEFINITION.findall(texts[name]))
-        return likeness(texts[name], block.text) + 0.3 * (base in block.label or bool(holds)) + 0.3 * (base in request)
+        labelled, asked = (Path(name).name in text for text in (block.label, request))
+        holds = not set(DEFINITION.findall(block.text)).isdisjoint(DEFINITION.findall(texts[name]))
+        return likeness(texts[name], block.text) + (1.3 if asked and holds else 0.3 * sum([labelled or holds, asked]))
 
     best, fit = max(((name, score(name)) for name in texts), key=lambda pair: pair[1], default=("", 0))
     known = {Path(name).name for name in texts}
@@ -4725,17 +4725,18 @@ def edit_for(block: str, text: str, request: str) -> tuple[str, str] | None:
 # --- Guiding a model that cannot work with tools
 
 DRAFT_RULES = """\
-You are an expert programmer. Be brief. To change or create a file, give its name and then {part} in a code \
+You are an expert programmer. Be brief. To change or create a file, give its name and then the whole file in a code \
 block, from its first line to its last. Change only what is asked.
 """
-ANSWER_RULES = """\
-You are an expert programmer. Answer briefly, from the files. Never work out what code prints or count by hand: give \
-a shell command in a bash block, and you will get its output.
-"""
+FOR_A_QUESTION = (
+    "Answer briefly, from the files. Never work out what code prints or count by hand: give a shell command in a bash "
+    "block, and you will get its output."
+)
+FOR_A_LONG_FILE = "The file is long, so give only the function or section that changes."
 ASK_FOR_CALL = """Nothing has been done yet. Carry that out with a tool call:
 {tools}
 Reply in JSON: {{"name": "the tool", "arguments": {{...}}}}"""
-GIVE_FILE = "Nothing has changed yet. Give the file's name, and then {part} in a code block."
+GIVE_FILE = "Nothing has changed yet. Give the file's name, and then its new text in a code block."
 GIVE_COMMAND = "Now give the shell command that runs it, in a bash block."
 GIVE_ANSWER = "If that is enough, answer now."
 CHECK_RESULT = "If the task is done, say so in one sentence. If the result is wrong, give the corrected file."
@@ -4820,9 +4821,16 @@ class Guide:
     def may_save(self) -> bool:
         return not (workspace.read_only or is_question(self.request))
 
-    def worded(self, template: str) -> str:
-        long = any(len(text) > LONG_FILE for name, text in self.texts("").items() if Path(name).name in self.request)
-        return template.format(part="only the function or section that changes" if long else "the whole file")
+    def hint(self) -> str:
+        """Follows the task. In the system prompt it would make the server read the whole conversation again."""
+        sizes = (len(text) for name, text in self.texts("").items() if Path(name).name in self.request)
+        return (
+            FOR_A_QUESTION
+            if is_question(self.request)
+            else FOR_A_LONG_FILE
+            if max(sizes, default=0) > LONG_FILE
+            else ""
+        )
 
     def other_tools(self) -> list[Json]:
         """Plug-ins, and the web if the task speaks of it. Otherwise it would search the web for the project's files."""
@@ -4832,11 +4840,13 @@ class Guide:
         return [listed for listed in tools if listed["name"] not in hidden]
 
     def body(self, model: Model, started: Started, effort: str) -> Json:
-        system = ANSWER_RULES if is_question(self.request) else self.worded(DRAFT_RULES)
-        system += started.system.removeprefix(RULES)
+        system = DRAFT_RULES + started.system.removeprefix(RULES)
         if others := self.other_tools():
             system += f"\n\nTo use one of these tools, say its name and wait for the result:\n{signatures(others)}"
         messages = as_prose(self.conversation.messages)
+        typed = [index for index, message in enumerate(messages) if isinstance(message, UserMessage) and message.typed]
+        if typed and (hint := self.hint()):
+            messages.insert(typed[-1] + 1, UserMessage(hint))
         if not isinstance(messages[-1], Reply):  # the person has said something since the draft
             self.offered = []
         if self.offered:
@@ -4908,7 +4918,7 @@ class Guide:
         assert isinstance(last, ToolResult)
         if (tree := file_signatures()) == self.tree:
             wanted = self.may_save and (last.error or CHANGE_REQUEST.search(self.request))
-            return self.worded(GIVE_FILE) if wanted else GIVE_ANSWER
+            return GIVE_FILE if wanted else GIVE_ANSWER
         if last.diff:
             return GIVE_COMMAND if RUN_REQUEST.search(self.request) else SAVED
         written = [name for name, mark in tree.items() if mark != self.tree.get(name, 0)][:MAX_NAMED_FILES]
@@ -5013,9 +5023,7 @@ class Prompter:
             return CARRY_ON
         if nudged or workspace.read_only or not idle:
             return ""
-        if self.guide and self.guiding:
-            return self.guide.worded(GIVE_FILE) if owed else GIVE_ANSWER
-        return NUDGE
+        return NUDGE if not self.guiding else GIVE_FILE if owed else GIVE_ANSWER
 
 
 # --- A turn
@@ -5185,7 +5193,7 @@ SHOWN_RESULT_LINES, SHOWN_DIFF_LINES = 4, 30
 def call_in_words(event: ToolStarted) -> str:
     main = next((event.arguments[key] for key in ("command", "path", "query", "url") if key in event.arguments), None)
     shown = str(main) if main is not None else json.dumps(event.arguments, ensure_ascii=False)
-    return f"{event.name} {one_line(shown, 500)}"
+    return f"{event.name} {one_line(' ↵ '.join(shown.strip().splitlines()), 500)}"
 
 
 def diff_lines(diff: str, limit: int) -> Iterator[Line]:
