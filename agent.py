@@ -21,7 +21,7 @@
 # ///
 """Onefold: a coding agent for the terminal, in one file.
 
-Each section has one job and uses only names from above it. Start at `agent_loop`, in section 11.
+Each section has one job and uses only names from above it. Start at `agent_loop`, in section 13.
 
      1. Errors and waiting     what can go wrong, and waits that Ctrl-C can end
      2. Text                   bytes to text, limits on length, secrets, writing a file whole
@@ -33,10 +33,12 @@ Each section has one job and uses only names from above it. Start at `agent_loop
      8. Workspace              a turn's changes, approvals, shells and path rules; `safe_path`, `run_bash`
      9. Tools                  `@tool`, dispatch, the built-in tools, plug-ins and MCP
     10. Conversation           state as a fold over events; the log; compaction; the duplicate-call guard
-    11. Agent                  the prompt, a turn, the loop
-    12. Listeners              plain text, JSON lines, the terminal and Langfuse: each a function of one event
-    13. REPL                   typing, the picker, questions, the prompt and its commands
-    14. Entry point            first run, --local, --doctor, arguments and wiring
+    11. The prompt             the system prompt, AGENTS.md, and the files that go with a task
+    12. Small models           drafts in prose, and their code blocks as edits, for a model that cannot use tools
+    13. Agent                  a turn, the loop, and what a model is told when it stops too soon
+    14. Listeners              plain text, JSON lines, the terminal and Langfuse: each a function of one event
+    15. REPL                   typing, the picker, questions, the prompt and its commands
+    16. Entry point            first run, --local, --doctor, arguments and wiring
 
     TurnStarted -> [ RequestStarted -> Delta* -> Reply -> ( ToolStarted -> ToolOutput* -> ToolResult )* ]* -> TurnEnded
 
@@ -662,8 +664,6 @@ def positive_number(text: str, name: str = "The value") -> float:
 
 
 def read_env(path: Path) -> dict[str, str]:
-    import io
-
     from dotenv.parser import parse_stream  # it leaves ${NAME} alone, which could pull in another source's key
 
     with path.open("rb") as file:
@@ -3275,7 +3275,7 @@ def read_file(path: str, offset: int = 1, limit: int = PAGE_LINES) -> ToolResult
     if workspace.cautious:  # a small model asks for one line, and takes it for the whole file
         limit = max(limit, 50)
     if real.is_dir():
-        names = sorted(f"{entry.name}{'/' * entry.is_dir()}\n" for entry in os.scandir(real))
+        names = sorted(entry.name + ("/\n" if entry.is_dir() else "\n") for entry in os.scandir(real))
         return ToolResult(text=page_of(iter(names[offset - 1 :]), offset, limit)[0] or "(empty folder)")
     status = regular_file(real, path)
     with real.open("rb") as file:
@@ -3500,7 +3500,7 @@ def edit_file(path: str, old_text: str, new_text: str, replace_all: bool = False
     file = TextFile.load(real := workspace.resolve(path), path)
     old, new = (workspace.secrets.unmask(text, file.text).replace("\r\n", "\n") for text in (old_text, new_text))
     if not old:
-        end, gap = len(file.text), "\n" * (file.text[-1:] not in ("", "\n", "\ufeff") and new[:1] != "\n")
+        end, gap = len(file.text), "" if file.text[-1:] in ("", "\n", "\ufeff") or new[:1] == "\n" else "\n"
         return save(real, path, file, [(end, end, gap + new)], f"Added to the end of {path}.")
     exact = re.escape(old).replace("\\\n", r"(?>\r\n|\r|\n)")
     spans = [(match.start(), match.end(), new) for match in re.finditer(exact, file.text)]
@@ -4335,7 +4335,7 @@ class DuplicateGuard:
 
 
 # ======================================================================================================================
-# 11. Agent
+# 11. The prompt
 # ======================================================================================================================
 
 RULES = """\
@@ -4348,7 +4348,8 @@ READ_ONLY_NOTES = {
     True: "[Read-only mode: explore and propose a plan. Change nothing.]",
     False: "[Read-only mode is over. You may make changes.]",
 }
-MAX_INSTRUCTIONS, MAX_NAMED_FILES, MAX_NAMED_FILE_BYTES, MAX_SEARCHED_FILES, MAX_TASK = 32_000, 4, 4000, 1000, 4 * MB
+MAX_INSTRUCTIONS, MAX_TASK = 32_000, 4 * MB
+MAX_NAMED_FILES, MAX_NAMED_FILE_BYTES, MAX_SEARCHED_FILES, MAX_SEARCHED_TASK = 4, 4000, 1000, 20_000
 UNSHOWN = re.compile(r"(?i)(^|/)\.|secret|credential|password|token|\.(pem|key|env)$|id_rsa")  # unless they are named
 FILE_NAME = re.compile(r"[\w./-]*\w\.\w{1,8}(?![\w/])", re.ASCII)
 
@@ -4395,11 +4396,10 @@ def system_prompt(settings: Settings) -> str:
     return "\n\n".join([prompt, *added, *instructions(settings)])
 
 
-def attachments(text: str, emit: Emit) -> Iterator[UserMessage]:
+def named_files(task: str, emit: Emit) -> Iterator[UserMessage]:
     """Files given as @path, and small ones that the task names, which saves the model a step."""
-    head = text[:20_000]
-    marked = [quoted or word for quoted, word in re.findall(r'(?<![!-~])@(?:"([^"\n]+)"|([^\s，。；：！？]+))', head)]
-    named = FILE_NAME.findall(head) + re.findall(r"[\w./-]+\.[a-zA-Z]\w{0,7}", head)
+    marked = [quoted or word for quoted, word in re.findall(r'(?<![!-~])@(?:"([^"\n]+)"|([^\s，。；：！？]+))', task)]
+    named = FILE_NAME.findall(task) + re.findall(r"[\w./-]+\.[a-zA-Z]\w{0,7}", task)
     shown: set[Path] = set()
     for written in list(dict.fromkeys([*marked, *named]))[:100]:
         name = written if os.path.exists(workspace.workdir / written) else written.rstrip(".,;:!?)")
@@ -4470,140 +4470,18 @@ def named_definitions(task: str) -> Iterator[UserMessage]:
                         yield UserMessage(workspace.secrets.mask(fenced(f"Part of {name}", part)))
 
 
-def count_in_words(count: int) -> str:
-    return str(count) if count < 1000 else f"{count / 1e3:.1f}k" if count < 999_950 else f"{count / 1e6:.1f}M"
+def attachments(task: str, model: Model | None, emit: Emit) -> Iterator[UserMessage]:
+    if model and model.local:  # it is poor at finding its way, and what it is shown stays on this machine
+        yield from small_files(related_files(task), model.window // 5)
+        yield from named_definitions(task)
+    yield from named_files(task, emit)
 
 
-def cost_in_words(replies: Sequence[Reply]) -> str:
-    total = sum(reply.cost or 0 for reply in replies)
-    if all(reply.cost is not None for reply in replies):
-        return f"${total:.4f}"
-    return f"${total:.4f} + unknown" if total else "cost unknown"
+# ======================================================================================================================
+# 12. Small models
+# ======================================================================================================================
 
-
-def usage_in_words(replies: Sequence[Reply]) -> str:
-    sent, cached = sum(reply.usage.sent for reply in replies), sum(reply.usage.cache_read for reply in replies)
-    if not sent:
-        return "tokens not reported"
-    received = count_in_words(sum(reply.usage.output for reply in replies))
-    return f"{count_in_words(sent)} tokens in ({cached / sent:.0%} cached), {received} out"
-
-
-class Agent:
-    """A conversation, the model that it talks to now, and those who listen."""
-
-    def __init__(self, settings: Settings) -> None:
-        global workspace
-        self.settings = settings
-        self.listeners: list[Emit] = []
-        self.conversation = Conversation()
-        self.log: Log | None = None
-        self.model: Model | None = None
-        self.effort: str = settings.flags.effort or settings.get("MODEL_EFFORT").lower()
-        if self.effort not in ("", *EFFORTS):
-            raise UsageError(f"MODEL_EFFORT must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
-        self.idle_seconds = settings.seconds("ONEFOLD_IDLE_SECONDS", 300)
-        self.first_wait = settings.seconds("ONEFOLD_BACKOFF_SECONDS", 0.5)
-        self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()  # what the person typed while the agent worked
-        self.servers = McpServers()
-        workspace = Workspace(settings, self.emit)
-
-    def emit(self, event: Event) -> None:
-        if isinstance(event, TRANSIENT):
-            for listener in self.listeners:
-                listener(event)
-            return
-        with uninterrupted():
-            self.conversation.apply(event)
-            self.write_log(workspace.secrets.mask(to_json(event)))
-            for listener in self.listeners:
-                listener(event)
-
-    def write_log(self, record: Json | None) -> None:
-        behind = self.log and len(self.log.unwritten) > 1
-        try:
-            if self.log:
-                self.log.write(record)
-        except OSError as error:
-            if not (behind and record):
-                fate = "It will catch up when it can" if record else "Its latest part is lost"
-                self.emit(Notice(f"The log cannot be written ({cause(error)}). {fate}.", True))
-
-    def say(self, text: str, typed: bool = False) -> None:
-        if not self.conversation.messages:
-            self.emit(UserMessage(workspace.secrets.mask(folder_view(workspace.workdir))))
-        if typed and self.model and self.model.local:
-            related = small_files(related_files(text[:20_000]), self.model.window // 5)
-            for attachment in (*related, *named_definitions(text[:20_000])):
-                self.emit(attachment)
-        for attachment in attachments(text, self.emit) if typed else ():
-            self.emit(attachment)
-        self.emit(UserMessage(workspace.secrets.mask(text), typed))
-
-    def start(self) -> Started:
-        """The conversation's first event, made when it is first needed, so an unused one leaves no file."""
-        self.servers.register_tools()
-        if not self.conversation.started:
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-            # On another thread, because Ctrl-C in the middle of an import would leave the library broken.
-            tools, system = wait_for(in_background(tool_specifications)), system_prompt(self.settings)
-            self.log = Log(logs_folder(self.settings) / f"{name}.jsonl")
-            self.emit(Started(LOG_VERSION, name, str(workspace.workdir), workspace.secrets.mask(system), tools))
-        assert self.conversation.started
-        return self.conversation.started
-
-    def open(self, path: Path | None) -> list[Event]:
-        """Carry on from a log, or with None start afresh."""
-        if path and path.parent != logs_folder(self.settings):
-            home = next((event.workdir for event in read_log(path) if isinstance(event, Started)), "another folder")
-            raise UsageError(f"That conversation belongs to {home}; go there, or add -C.")
-        log = self.log if self.log and self.log.path == path else Log(path) if path else None
-        events = list(read_log(path)) if path else []
-        if self.log and self.log is not log:
-            self.log.file.close()
-        self.conversation, self.log = Conversation(), log
-        workspace.seen.clear()
-        for event in events:
-            self.conversation.apply(event)
-        if self.conversation.in_turn:
-            self.recover(events)
-        return events
-
-    def recover(self, events: list[Event]) -> None:
-        """End a turn that a crash left open, so that its calls have results and its changes can be undone."""
-        first = max(index for index, event in enumerate(events) if isinstance(event, TurnStarted))
-        ends = {event.id: event.at for event in events[first:] if isinstance(event, ToolResult)}
-        starts = {event.id: event.at for event in events[first:] if isinstance(event, ToolStarted)}
-        workspace.turn.began = -math.inf
-        workspace.turn.busy = [[at, ends.get(name, at + 120)] for name, at in starts.items()]
-        listeners, self.listeners = self.listeners, []
-        for call in self.conversation.unanswered:
-            cut = "The agent was killed while this ran, so it may have taken effect. Check before repeating it."
-            self.emit(ToolResult(call.id, call.name, cut if call.id in starts else NOT_RUN, True))
-        self.emit(TurnEnded("interrupted", "The agent was killed.", changes=workspace.turn.end()))
-        self.listeners = listeners
-
-    def undo(self, redo: bool = False) -> None:
-        if not (turns := self.conversation.undone if redo else self.conversation.turns):
-            raise UsageError(f"There is nothing to {'redo' if redo else 'undo'}.")
-        changes = {name: pair[::-1] if redo else pair for name, pair in turns[-1].changes.items()}
-        with uninterrupted():
-            workspace.seen.clear()
-            self.emit(Undone(*(workspace.snapshots.restore(changes) if changes else ([], [])), redo))
-
-    def context_in_words(self) -> str:
-        replies = self.conversation.replies[-1:]
-        window = next((reply.window for reply in replies if self.model and reply.model == self.model.name), 0)
-        used = f"context {count_in_words(self.conversation.tokens)}"
-        return f"{used} ({self.conversation.tokens / window:.0%})" if window else used
-
-    def close(self) -> None:
-        self.write_log(None)
-        self.servers.close()
-        workspace.close()
-
-
-# --- From a small model's code blocks to edits
+# --- From code blocks to edits
 
 CODE_BLOCK = re.compile(r"(?ms)^( {0,8})(`{3,}+) ?(\w*+)[^\n]*\n(.*?)^\1\2")
 NEW_FILE = re.compile(  # Chinese has no spaces, so a name in it counts only if it stands apart
@@ -4745,9 +4623,10 @@ RUN_REQUEST = re.compile(r"(?i)\b(and|then) run\b|(然后|并|再)(运行|执行
 LONG_FILE = 2000  # characters; a small model cannot copy more without a slip
 FOR_A_PERSON = re.compile(rf"(?m)^(\$ )?({'|'.join(EDITORS)}|code|sudo) |\binstall ")
 ONLINE = re.compile(r"(?i)\bonline|\bthe (web|internet)\b(?!\.\w)|https?://|网上|[上联]网")
+CHINESE_CHANGE = "[改加删写换移修建]|生成|实现|保存|命名"
 CHANGE_REQUEST = re.compile(
     r"(?i)\b(fix|add|create|write|change|update|rename|move|remove|delete|replace|implement|make|set|convert|edit|save"
-    r"|refactor|generate)\b|[改加删写换移修建]|生成|实现|保存|命名"
+    rf"|refactor|generate|put|copy|append|insert|repair)\b|{CHINESE_CHANGE}"
 )
 PRETENCE = re.compile(  # code shown, or a change claimed
     r"```|\b(been|I have|I've) (changed|updated|fixed|added|renamed|created|edited|written)|已经?(修改|更新|添加|创建)"
@@ -4755,7 +4634,8 @@ PRETENCE = re.compile(  # code shown, or a change claimed
 QUESTION = re.compile(  # one clause
     r"(?i)(^(how|why|what|which|who)|(^|(?<=[.,?!] ))(explain|describe)|\b(tell|show) me)\b([^.?!\n]|\.\w)*"
     r"|(^|(?<=[.,?!:] ))(how|why|what|which|who|where|when|is|are|does|did|should)\b([^.?!\n]|\.\w)*\?"
-    r"|[^，。？！\n]*(怎么|如何|什么|哪|解释|多少|是否|几[个行次条])[^，。？！\n]*"
+    rf"|(?<![^，。？！\n])((?!{CHINESE_CHANGE})[^，。？！\n])*"
+    r"(怎么|如何|什么|哪|解释|多少|是否|几[个行次条])[^，。？！\n]*"
 )
 
 
@@ -4779,15 +4659,14 @@ def signatures(tools: Iterable[Json]) -> str:
 def as_prose(messages: Iterable[Message]) -> list[Message]:
     """History without the form of a call, which a small model would go on imitating."""
     prose: list[Message] = []
-    commands: dict[str, str] = {}
+    commands: Json = {}
     for message in messages:
         if isinstance(message, Reply):
-            commands |= {
-                call.id: f"$ {call.arguments.get('command')}\n" for call in message.calls if call.name == "bash"
-            }
+            commands = {call.id: call.arguments.get("command") for call in message.calls}
             prose.append(Reply(message.model, message.text))
         elif isinstance(message, ToolResult):
-            prose.append(UserMessage(commands.get(message.id, "") + message.text, image=message.image))
+            prompt = f"$ {command}\n" if (command := commands.get(message.id)) else ""
+            prose.append(UserMessage(prompt + message.text, image=message.image))
         else:
             prose.append(message)
     return prose
@@ -4823,14 +4702,10 @@ class Guide:
 
     def hint(self) -> str:
         """Follows the task. In the system prompt it would make the server read the whole conversation again."""
-        sizes = (len(text) for name, text in self.texts("").items() if Path(name).name in self.request)
-        return (
-            FOR_A_QUESTION
-            if is_question(self.request)
-            else FOR_A_LONG_FILE
-            if max(sizes, default=0) > LONG_FILE
-            else ""
-        )
+        if is_question(self.request):
+            return FOR_A_QUESTION
+        named = (text for name, text in self.texts("").items() if Path(name).name in self.request)
+        return FOR_A_LONG_FILE if any(len(text) > LONG_FILE for text in named) else ""
 
     def other_tools(self) -> list[Json]:
         """Plug-ins, and the web if the task speaks of it. Otherwise it would search the web for the project's files."""
@@ -4927,6 +4802,140 @@ class Guide:
     def is_owed_a_change(self, draft: str) -> bool:
         wanted = CHANGE_REQUEST.search(self.request) or PRETENCE.search(draft)
         return bool(wanted and self.may_save) and file_signatures() == self.tree
+
+
+# ======================================================================================================================
+# 13. Agent
+# ======================================================================================================================
+
+
+def count_in_words(count: int) -> str:
+    return str(count) if count < 1000 else f"{count / 1e3:.1f}k" if count < 999_950 else f"{count / 1e6:.1f}M"
+
+
+def cost_in_words(replies: Sequence[Reply]) -> str:
+    total = sum(reply.cost or 0 for reply in replies)
+    if all(reply.cost is not None for reply in replies):
+        return f"${total:.4f}"
+    return f"${total:.4f} + unknown" if total else "cost unknown"
+
+
+def usage_in_words(replies: Sequence[Reply]) -> str:
+    sent, cached = sum(reply.usage.sent for reply in replies), sum(reply.usage.cache_read for reply in replies)
+    if not sent:
+        return "tokens not reported"
+    received = count_in_words(sum(reply.usage.output for reply in replies))
+    return f"{count_in_words(sent)} tokens in ({cached / sent:.0%} cached), {received} out"
+
+
+class Agent:
+    """A conversation, the model that it talks to now, and those who listen."""
+
+    def __init__(self, settings: Settings) -> None:
+        global workspace
+        self.settings = settings
+        self.listeners: list[Emit] = []
+        self.conversation = Conversation()
+        self.log: Log | None = None
+        self.model: Model | None = None
+        self.effort: str = settings.flags.effort or settings.get("MODEL_EFFORT").lower()
+        if self.effort not in ("", *EFFORTS):
+            raise UsageError(f"MODEL_EFFORT must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
+        self.idle_seconds = settings.seconds("ONEFOLD_IDLE_SECONDS", 300)
+        self.first_wait = settings.seconds("ONEFOLD_BACKOFF_SECONDS", 0.5)
+        self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()  # what the person typed while the agent worked
+        self.servers = McpServers()
+        workspace = Workspace(settings, self.emit)
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, TRANSIENT):
+            for listener in self.listeners:
+                listener(event)
+            return
+        with uninterrupted():
+            self.conversation.apply(event)
+            self.write_log(workspace.secrets.mask(to_json(event)))
+            for listener in self.listeners:
+                listener(event)
+
+    def write_log(self, record: Json | None) -> None:
+        behind = self.log and len(self.log.unwritten) > 1
+        try:
+            if self.log:
+                self.log.write(record)
+        except OSError as error:
+            if not (behind and record):
+                fate = "It will catch up when it can" if record else "Its latest part is lost"
+                self.emit(Notice(f"The log cannot be written ({cause(error)}). {fate}.", True))
+
+    def say(self, text: str, typed: bool = False) -> None:
+        if not self.conversation.messages:
+            self.emit(UserMessage(workspace.secrets.mask(folder_view(workspace.workdir))))
+        for attachment in attachments(text[:MAX_SEARCHED_TASK], self.model, self.emit) if typed else ():
+            self.emit(attachment)
+        self.emit(UserMessage(workspace.secrets.mask(text), typed))
+
+    def start(self) -> Started:
+        """The conversation's first event, made when it is first needed, so an unused one leaves no file."""
+        self.servers.register_tools()
+        if not self.conversation.started:
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+            # On another thread, because Ctrl-C in the middle of an import would leave the library broken.
+            tools, system = wait_for(in_background(tool_specifications)), system_prompt(self.settings)
+            self.log = Log(logs_folder(self.settings) / f"{name}.jsonl")
+            self.emit(Started(LOG_VERSION, name, str(workspace.workdir), workspace.secrets.mask(system), tools))
+        assert self.conversation.started
+        return self.conversation.started
+
+    def open(self, path: Path | None) -> list[Event]:
+        """Carry on from a log, or with None start afresh."""
+        if path and path.parent != logs_folder(self.settings):
+            home = next((event.workdir for event in read_log(path) if isinstance(event, Started)), "another folder")
+            raise UsageError(f"That conversation belongs to {home}; go there, or add -C.")
+        log = self.log if self.log and self.log.path == path else Log(path) if path else None
+        events = list(read_log(path)) if path else []
+        if self.log and self.log is not log:
+            self.log.file.close()
+        self.conversation, self.log = Conversation(), log
+        workspace.seen.clear()
+        for event in events:
+            self.conversation.apply(event)
+        if self.conversation.in_turn:
+            self.recover(events)
+        return events
+
+    def recover(self, events: list[Event]) -> None:
+        """End a turn that a crash left open, so that its calls have results and its changes can be undone."""
+        first = max(index for index, event in enumerate(events) if isinstance(event, TurnStarted))
+        ends = {event.id: event.at for event in events[first:] if isinstance(event, ToolResult)}
+        starts = {event.id: event.at for event in events[first:] if isinstance(event, ToolStarted)}
+        workspace.turn.began = -math.inf
+        workspace.turn.busy = [[at, ends.get(name, at + 120)] for name, at in starts.items()]
+        listeners, self.listeners = self.listeners, []
+        for call in self.conversation.unanswered:
+            cut = "The agent was killed while this ran, so it may have taken effect. Check before repeating it."
+            self.emit(ToolResult(call.id, call.name, cut if call.id in starts else NOT_RUN, True))
+        self.emit(TurnEnded("interrupted", "The agent was killed.", changes=workspace.turn.end()))
+        self.listeners = listeners
+
+    def undo(self, redo: bool = False) -> None:
+        if not (turns := self.conversation.undone if redo else self.conversation.turns):
+            raise UsageError(f"There is nothing to {'redo' if redo else 'undo'}.")
+        changes = {name: pair[::-1] if redo else pair for name, pair in turns[-1].changes.items()}
+        with uninterrupted():
+            workspace.seen.clear()
+            self.emit(Undone(*(workspace.snapshots.restore(changes) if changes else ([], [])), redo))
+
+    def context_in_words(self) -> str:
+        replies = self.conversation.replies[-1:]
+        window = next((reply.window for reply in replies if self.model and reply.model == self.model.name), 0)
+        used = f"context {count_in_words(self.conversation.tokens)}"
+        return f"{used} ({self.conversation.tokens / window:.0%})" if window else used
+
+    def close(self) -> None:
+        self.write_log(None)
+        self.servers.close()
+        workspace.close()
 
 
 # --- Keeping a model on its task
@@ -5143,6 +5152,15 @@ def agent_loop(agent: Agent, model: Model) -> str:
     raise Stop("limit", f"Stopped at the step limit ({flags.max_steps}).")
 
 
+def open_turn(agent: Agent, text: str) -> None:
+    """Say the task, after a note if read-only mode is not what the model was last told."""
+    notes = [message.text for message in agent.conversation.messages if message.text in READ_ONLY_NOTES.values()]
+    if (notes or [READ_ONLY_NOTES[False]])[-1] != READ_ONLY_NOTES[workspace.read_only]:
+        agent.say(READ_ONLY_NOTES[workspace.read_only])
+    if text or isinstance(agent.conversation.messages[-1], Reply):
+        agent.say(text or "Carry on.", typed=bool(text))
+
+
 def run_turn(agent: Agent, text: str) -> TurnEnded:
     """One turn. However it ends, every call has its result and the conversation can go on."""
     model, conversation = agent.model, agent.conversation
@@ -5160,11 +5178,7 @@ def run_turn(agent: Agent, text: str) -> TurnEnded:
         if not model.endpoint.client:
             wait_for(in_background(model.endpoint.load))
         workspace.turn.begin()
-        notes = [message.text for message in conversation.messages if message.text in READ_ONLY_NOTES.values()]
-        if (notes or [READ_ONLY_NOTES[False]])[-1] != READ_ONLY_NOTES[workspace.read_only]:
-            agent.say(READ_ONLY_NOTES[workspace.read_only])
-        if text or isinstance(conversation.messages[-1], Reply):
-            agent.say(text or "Carry on.", typed=bool(text))
+        open_turn(agent, text)
         ended.answer = agent_loop(agent, model)
     except KeyboardInterrupt as interrupt:
         ended, running = TurnEnded("interrupted", "Interrupted"), f"{interrupt}\n[Interrupted by the user.]".lstrip()
@@ -5183,7 +5197,7 @@ def run_turn(agent: Agent, text: str) -> TurnEnded:
 
 
 # ======================================================================================================================
-# 12. Listeners
+# 14. Listeners
 # ======================================================================================================================
 
 Line = tuple[str, str]  # a style and a text
@@ -5783,7 +5797,7 @@ class Tracer:
 
 
 # ======================================================================================================================
-# 13. REPL
+# 15. REPL
 # ======================================================================================================================
 
 # --- Typing
@@ -6248,12 +6262,12 @@ def change_lines(name: str, before: Version, after: Version) -> list[Line]:
 FIRST_TURN_MODULES = ("rich.live", "sqlite3", "h11", "encodings.idna", "httpx2._multipart", "httpcore2._sync.http11")
 
 
-class Repl(Interaction):
+class Repl:
     """Reads lines, and runs each as a task or as one of COMMANDS."""
 
-    def __init__(self, agent: Agent, terminal: Terminal, tracer: Tracer) -> None:
-        super().__init__(agent, terminal)
-        self.tracer, self.settings = tracer, agent.settings
+    def __init__(self, person: Interaction, tracer: Tracer) -> None:
+        self.person, self.tracer, self.agent, self.settings = person, tracer, person.agent, person.agent.settings
+        self.terminal, self.keyboard = person.terminal, person.keyboard
         self.models: dict[str, str] = {}  # listed once, so that their numbers stay
         self.warming: Future[None] | None = None
         self.stand_in = contextlib.ExitStack()  # holds the early prompt until the first line is read
@@ -6284,8 +6298,8 @@ class Repl(Interaction):
         gc.freeze()
 
     def read(self, prompt: Prompt) -> str:
-        if self.later:
-            return self.later.pop(0)
+        if self.person.later:
+            return self.person.later.pop(0)
         unsent = []
         while not self.agent.typed.empty():  # the turn ended before it could take them
             unsent.append(self.agent.typed.get())
@@ -6315,8 +6329,8 @@ class Repl(Interaction):
                 label = "".join(text for _, text in self.label())
                 self.erase_stand_in = self.stand_in.enter_context(early_prompt(self.terminal.stream, label))
             else:
-                self.later.append("/model")
-            prompt = Prompt(self.keyboard, self.status, self.list_models)
+                self.person.later.append("/model")
+            prompt = Prompt(self.keyboard, self.person.status, self.list_models)
             while True:
                 try:
                     if (line := self.read(prompt)) in ("exit", "q", "quit", "/exit", "/quit"):
@@ -6353,7 +6367,7 @@ class Repl(Interaction):
         if not self.agent.model:
             self.keyboard.draft = text
             return self.switch_model("")
-        while self.turn(text).detail.startswith("Stopped at the") and confirm("Go on?"):
+        while self.person.turn(text).outcome == "limit" and confirm("Go on?"):
             text = ""
 
     def run_own_command(self, command: str) -> None:
@@ -6361,7 +6375,7 @@ class Repl(Interaction):
         if not command:
             raise UsageError("Type a command after the !, such as !git status.")
         self.agent.start()
-        with self.working(command):
+        with self.person.working(command):
             try:
                 output, status = workspace.shells.execute(command, MAX_TIMEOUT, "outside")
             except KeyboardInterrupt as interrupt:
@@ -6375,8 +6389,7 @@ class Repl(Interaction):
     def switch_model(self, name: str) -> None:
         agent = self.agent
         if not name:
-            self.models = self.models or model_rows(self.settings)
-            if not (self.models or self.settings.configured or agent.model):
+            if not (self.list_models() or self.settings.configured or agent.model):
                 raise UsageError(self.settings.missing_key())
             usual = [
                 model for provider in self.settings.configured for model in provider.models if model in self.models
@@ -6420,7 +6433,7 @@ class Repl(Interaction):
             self.work_on(task)
 
     def compact_now(self, _: str) -> None:
-        with self.working("Compacting"):
+        with self.person.working("Compacting"):
             if not (self.agent.model and compact(self.agent, self.agent.model)):
                 self.say("There is nothing to compact.", "dim")
 
@@ -6511,7 +6524,7 @@ KEYS = {
 
 
 # ======================================================================================================================
-# 14. Entry point
+# 16. Entry point
 # ======================================================================================================================
 
 # --- The embedded model
@@ -6702,8 +6715,8 @@ def tools_check(agent: Agent) -> str:
 
 
 def langfuse_check(tracer: Tracer) -> str:
-    if bool(tracer.public_key) != bool(tracer.secret_key):
-        raise UsageError("only one key is set; put LANGFUSE_PUBLIC_KEY, LANGFUSE_SECRET_KEY and the URL in one place.")
+    if tracer.problem:
+        raise UsageError(tracer.problem)
     return f"{tracer.url}, project {tracer.project_id()}" if tracer.on else "off, as its keys are not set"
 
 
@@ -6938,7 +6951,7 @@ def run(flags: argparse.Namespace, environment: Mapping[str, str], cleanup: cont
     tracer = add_listeners(agent, terminal if is_terminal(screen) else None, cleanup)
     if flags.doctor:
         return doctor(agent, tracer)
-    person = Repl(agent, terminal, tracer) if at_terminal else None
+    person = Interaction(agent, terminal) if at_terminal else None
     confirm_wide_folder()
     agent.servers = load_extensions()
     check_allowances(agent)
@@ -6947,7 +6960,7 @@ def run(flags: argparse.Namespace, environment: Mapping[str, str], cleanup: cont
     events = agent.open(conversation_to_resume(settings))
     agent.model = starting_model(agent, interactive)
     if person and interactive:
-        return person.start(greeting(agent), events)
+        return Repl(person, tracer).start(greeting(agent), events)
     return run_task(agent, person, task, print_answer=not flags.json and screen is not sys.stdout)
 
 

@@ -70,6 +70,9 @@ def test_a_rewritten_function_replaces_itself_and_nothing_else(agent, bodies, ne
         ("It skips a row, which breaks the total.", False),
         ("Can you sort that out?", False),
         ("看看哪里错了，改一下。", False),
+        ("写一个函数判断是否为质数", False),
+        ("这个文件怎么改？", True),
+        ("How many rows are there? Put the number in count.txt.", False),
     ],
 )
 def test_a_question_asks_for_no_change(agent, text, question):

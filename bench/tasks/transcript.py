@@ -45,6 +45,8 @@ def read_reply(exchange: Exchange) -> Reply:
                 index, function = call.get("index", position), call.get("function") or {}
                 piece = (function.get("name") or "") + (function.get("arguments") or "")
                 reply.calls[index] = reply.calls.get(index, "") + piece
+    if "response_format" in exchange.request and not reply.calls:  # the whole reply was held to the form of a call
+        reply.text, reply.calls = "", {0: reply.text}
     return reply
 
 
@@ -65,10 +67,10 @@ def render(exchanges: list[Exchange]) -> str:
             tools = exchange.request.get("tools")
             sections.append(section("tools", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools or [])))
         messages = exchange.request.get("messages", [])
-        if messages[: len(seen)] != seen:
-            sections.append(section("history rewritten", "The whole request follows, without the model's own turns."))
-            seen = []
-        sections += [section(m["role"], text_of(m)) for m in messages[len(seen) :] if m["role"] != "assistant"]
+        same = next((index for index, old in enumerate(seen) if messages[index : index + 1] != [old]), len(seen))
+        if same < len(seen):
+            sections.append(section("history rewritten", f"The last {len(seen) - same} of its messages are replaced."))
+        sections += [section(m["role"], text_of(m)) for m in messages[same:] if m["role"] != "assistant"]
         seen = messages
         reply = read_reply(exchange)
         lines = [reply.text, *(f"CALL {call}" for call in reply.calls.values())]
