@@ -84,7 +84,7 @@ import tempfile
 import threading
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -2864,12 +2864,16 @@ class Workspace:
 
     @contextlib.contextmanager
     def only_looking(self) -> Iterator[None]:
-        before = self.read_only
+        """Commands in the block get read-only shells of their own, so the usual ones keep their background jobs."""
+        before, usual = self.read_only, self.shells.running
+        wait_for(self.shells.choosing)
         try:
-            self.set_read_only(True)
+            self.read_only, self.shells.running = True, {}
             yield
         finally:
-            self.set_read_only(before)
+            with uninterrupted():
+                self.shells.close_all()
+                self.read_only, self.shells.running = before, usual
 
     def find_protected(self) -> None:
         """Find .git, .onefold and .env files, and learn the secrets in the last."""
@@ -4350,8 +4354,10 @@ READ_ONLY_NOTES = {
 }
 MAX_INSTRUCTIONS, MAX_TASK = 32_000, 4 * MB
 MAX_NAMED_FILES, MAX_NAMED_FILE_BYTES, MAX_SEARCHED_FILES, MAX_SEARCHED_TASK = 4, 4000, 1000, 20_000
-UNSHOWN = re.compile(r"(?i)(^|/)\.|secret|credential|password|token|\.(pem|key|env)$|id_rsa")  # unless they are named
-FILE_NAME = re.compile(r"[\w./-]*\w\.\w{1,8}(?![\w/])", re.ASCII)
+UNSHOWN = re.compile(  # in a file's name or text; such a file is attached only if the task names it
+    r"(?i)secret|credential|passw(or)?d|(private|api|access).?key|token\W{0,2}[:=]|://[^/\s]{1,99}@"
+)
+FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]*\w\.\w{1,8}(?![\w/])", re.ASCII)
 
 
 def instructions(settings: Settings) -> Iterator[str]:
@@ -4399,7 +4405,7 @@ def system_prompt(settings: Settings) -> str:
 def named_files(task: str, emit: Emit) -> Iterator[UserMessage]:
     """Files given as @path, and small ones that the task names, which saves the model a step."""
     marked = [quoted or word for quoted, word in re.findall(r'(?<![!-~])@(?:"([^"\n]+)"|([^\s，。；：！？]+))', task)]
-    named = FILE_NAME.findall(task) + re.findall(r"[\w./-]+\.[a-zA-Z]\w{0,7}", task)
+    named = FILE_NAME.findall(task) + re.findall(r"(?<![\w./-])[\w./-]+\.[a-zA-Z]\w{0,7}", task)
     shown: set[Path] = set()
     for written in list(dict.fromkeys([*marked, *named]))[:100]:
         name = written if os.path.exists(workspace.workdir / written) else written.rstrip(".,;:!?)")
@@ -4434,23 +4440,25 @@ def related_files(task: str) -> list[str]:
     """Small files that share a rare word with the task, or that a file named in it refers to. The likeliest first."""
     texts = {}
     for name, status in itertools.islice(walk(workspace.workdir), MAX_SEARCHED_FILES):
-        if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_NAMED_FILE_BYTES and not UNSHOWN.search(name):
+        if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_NAMED_FILE_BYTES and "/." not in f"/{name}":
             with contextlib.suppress(ToolError, OSError):
                 texts[name] = TextFile.load(workspace.resolve(name), name).text
+    ignored = git(workspace.workdir, "check-ignore", "-z", "--stdin", given=os.fsencode("\0".join(texts))) or b""
+    private = {*os.fsdecode(ignored).split("\0"), *(name for name in texts if UNSHOWN.search(f"{name} {texts[name]}"))}
     named = [name for name in texts if Path(name).name in task]
     asked, referred = words_of(task), words_of(" ".join(texts[name] for name in named))
     hits = {name: asked & words_of(f"{name} {text}") | referred & {Path(name).stem} for name, text in texts.items()}
     spread = collections.Counter(itertools.chain(*hits.values()))
     scores = {name: sum(1 / spread[word] for word in found if spread[word] <= 4) for name, found in hits.items()}
-    unseen = [name for name in sorted(texts) if scores[name] and name not in FILE_NAME.findall(task)]
-    return sorted(unseen, key=scores.__getitem__, reverse=True)[:MAX_NAMED_FILES]
+    others = sorted(texts.keys() - private - set(FILE_NAME.findall(task)))
+    return sorted(filter(scores.get, others), key=scores.__getitem__, reverse=True)[:MAX_NAMED_FILES]
 
 
 def definition_end(lines: list[str], end: int) -> int:
     """Where the definition that opens these lines ends, or the later one that holds line `end`."""
     depth = len(indent_of(lines[0]))
     for index, line in enumerate(lines[end:], end):
-        if line.strip() and len(indent_of(line)) <= depth:
+        if line.strip() and len(indent_of(line)) <= depth and line.strip()[0] not in "){":
             return index + 1 if len(indent_of(line)) == depth and line.strip() in ("}", "};", "end") else end
         end = index + 1 if line.strip() else end
     return end
@@ -4471,7 +4479,7 @@ def named_definitions(task: str) -> Iterator[UserMessage]:
 
 
 def attachments(task: str, model: Model | None, emit: Emit) -> Iterator[UserMessage]:
-    if model and model.local:  # it is poor at finding its way, and what it is shown stays on this machine
+    if model and model.local:  # it is poor at finding its way,
         yield from small_files(related_files(task), model.window // 5)
         yield from named_definitions(task)
     yield from named_files(task, emit)
@@ -4483,32 +4491,40 @@ def attachments(task: str, model: Model | None, emit: Emit) -> Iterator[UserMess
 
 # --- From code blocks to edits
 
-CODE_BLOCK = re.compile(r"(?ms)^( {0,8})(`{3,}+) ?(\w*+)[^\n]*\n(.*?)^\1\2")
-NEW_FILE = re.compile(  # Chinese has no spaces, so a name in it counts only if it stands apart
-    r"(?:(?:[\w./-]*\w|(?<![^\s`“《*])[\u4e00-\u9fff]+)\.(?:py|[jt]sx?|json|md|txt|[ct]sv|sh|bat|ps1|ya?ml|toml|ini|cfg"
-    r"|conf|html|css|xml|sql|go|rs|rb|java|php|[ch]|cpp)|Makefile|Dockerfile|\.gitignore)(?![\w/(])",
+SUFFIXES = (
+    "py|[jt]sx?|json|md|txt|[ct]sv|sh|bat|ps1|ya?ml|toml|ini|cfg|conf|html|css|xml|sql|go|rs|rb|java|php|[ch]|cpp"
+)
+NEW_FILE = re.compile(  # Chinese has no spaces, so it is part of a name only if that stands apart and has no such word
+    r"(?:(?<=[\s`“《*])(?![^\s.]{0,99}[建写改个的到在把为成])[\w./\u4e00-\u9fff-]{1,99}|(?<![\w./-])[\w./-]{1,99})"
+    rf"(?<!Node|Next)(?<!Vue)\.(?:{SUFFIXES})(?![\w/(])|Makefile|Dockerfile|\.gitignore",
     re.ASCII,
 )
-ELISION = re.compile(r"(?im)^\W*(\.\.\.|…|(the )?rest of|existing|other (code|settings)|其[他余])")
-REMOVAL = re.compile(r"(?i)\b(remove|delete|drop|get rid|take out|duplicate|rewrite|simplify)|删|去[掉重]|移除|重写")
-RENAMING = re.compile(r"(?i)name|\bcall|replace|名|[改换]成")
+COMMENT = re.compile(r"\s*(#|//|/\*|<!--|\.\.\.|…)")
+ELISION = re.compile(r"(?im)^[^\w\n]{0,99}(\.\.\.|…|(the )?rest of|existing|other (code|settings)|其[他余])")
+REMOVAL = re.compile(r"(?i)\b(remove|delete|drop|get rid|take out)|删|去掉|移除")
+RENAMING = re.compile(r"(?i)\b(renam|name\b|call(ed)?\b|replace)|名|[改换]成")
 SHELL_LANGUAGES, SCRIPTS = ("bash", "sh", "shell", "console", "cmd", "bat", "powershell"), (".sh", ".bat", ".ps1")
 MAX_BLOCKS, MAX_COMPARED = 8, 2000  # of words or lines
 
 
 class Block(NamedTuple):
-    label: str  # the line before it, and its own first line if that is a comment
+    label: str  # the line before it, or its own first line if that only names a file
     language: str
     text: str
 
 
 def code_blocks(text: str) -> Iterator[Block]:
-    for match in itertools.islice(CODE_BLOCK.finditer(text[:100_000]), MAX_BLOCKS):
-        body = re.sub(f"(?m)^{match[1]}", "", match[4])
-        title = re.match(rf"(?:#|//) ?(?:File:? )?{NEW_FILE.pattern}:?\n+", body)
-        before = text[: match.start()].rstrip().rpartition("\n")[2][-300:]
-        if (body := body[title.end() :] if title else body).strip():
-            yield Block(title[0] if title else before, match[3].lower(), body)
+    """Only blocks that are closed. A fence that names a language opens one, also inside another."""
+    fences: list[re.Match[str]] = []
+    for fence in re.finditer(r"(?m)^( {0,8})(`{3,}+) ?(\w*+)[^`\n]*+$", text[:100_000]):
+        if fence[3] or not fences:
+            fences.append(fence)
+        elif len(fence[2]) >= len(fences[-1][2]) and (opening := fences.pop()) and not fences:
+            body = re.sub(f"(?m)^{opening[1]}", "", text[opening.end() + 1 : fence.start()])
+            title = re.match(rf"(?:#|//) ?(?:File:? )?(?:{NEW_FILE.pattern}):?\n+", body)
+            before = text[: opening.start()].rstrip().rpartition("\n")[2][-300:]
+            if (body := body[title.end() :] if title else body).strip():
+                yield Block(title[0] if title else before, opening[3].lower(), body)
 
 
 def likeness(first: str, second: str) -> float:
@@ -4518,26 +4534,45 @@ def likeness(first: str, second: str) -> float:
     return difflib.SequenceMatcher(None, next(words), next(words)).ratio()
 
 
-def destination(block: Block, request: str, texts: dict[str, str]) -> str:
+def mentions(text: str, name: str) -> bool:
+    return bool(re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text, re.ASCII))
+
+
+def new_file_for(block: Block, request: str, existing: Collection[str]) -> str:
+    """A file that the block's label or else the task names, and that is not there yet."""
+
+    def is_new(name: str, text: str) -> bool:
+        longer = any(path.endswith(name) and (path.endswith(f"/{name}") or path in text) for path in existing)
+        return not (longer or name in existing or os.path.lexists(workspace.workdir / name))
+
+    asked = [name for name in NEW_FILE.findall(request) if is_new(name, request)]
+    if not (labels := NEW_FILE.findall(block.label)):
+        return next(iter(asked), "")
+    label = labels[-1]
+    known = any(Path(path).name == Path(label).name for path in existing)  # as in path/to/app.py
+    fresh = label if is_new(label, block.label) and not known else ""
+    return next((name for name in asked if f"/{name}".endswith(f"/{label}")), fresh)
+
+
+def destination(block: Block, request: str, texts: dict[str, str], existing: Collection[str]) -> str:
     """The file that a block is meant for: a new one that is named, or the one that it resembles or is named for."""
 
     def score(name: str) -> float:
-        labelled, asked = (Path(name).name in text for text in (block.label, request))
+        labelled, asked = (mentions(text, Path(name).name) for text in (block.label, request))
         holds = not set(DEFINITION.findall(block.text)).isdisjoint(DEFINITION.findall(texts[name]))
-        return likeness(texts[name], block.text) + (1.3 if asked and holds else 0.3 * sum([labelled or holds, asked]))
+        signs = 1.3 if asked and holds else 0.3 * sum([labelled or holds, asked])
+        return likeness(texts[name], block.text) + signs + (0.3 if "/" in name and name in block.label else 0)
 
     best, fit = max(((name, score(name)) for name in texts), key=lambda pair: pair[1], default=("", 0))
-    known = {Path(name).name for name in texts}
-    for name in NEW_FILE.findall(block.label)[::-1] or NEW_FILE.findall(request):
-        if Path(name).name not in known and not os.path.lexists(workspace.workdir / name):
-            if name in block.label or fit < 0.9 or Path(name).suffix == Path(best).suffix:
-                return next((full for full in NEW_FILE.findall(request) if full.endswith(f"/{name}")), str(name))
-    return best if fit >= 0.3 else ""
+    if new := new_file_for(block, request, existing):
+        if Path(new).name in block.label or fit < 0.9 or Path(new).suffix == Path(best).suffix:
+            return new
+    return best if fit >= 0.3 and (block.text.count("def test") == 0 or "test" in best) else ""
 
 
 def command_in(block: Block, path: str) -> str:
     """A shell block without its comments, unless it is the text of the script that it is meant for."""
-    command = re.sub(r"(?m)^\s*#.*\n", "", block.text).strip()
+    command = re.sub(r"(?m)^ *#.*\n", "", block.text).strip()
     script = path.endswith(SCRIPTS) and Path(path).name not in command
     return command if block.language in SHELL_LANGUAGES and not (script or block.text.startswith("#!")) else ""
 
@@ -4548,21 +4583,43 @@ def is_for(block: Block, path: str) -> bool:
     return block.language != "diff"
 
 
-def drops_lines(old: list[str], new: list[str], request: str) -> bool:
-    """Whether lines go that the request did not ask to remove. A rewritten passage may be two lines shorter."""
+def enclosing(lines: list[str]) -> list[list[str]]:
+    """For each line, the lines of the definitions that it is inside."""
+    found: list[list[str]] = []
+    inside: list[str] = []
+    for line in lines:
+        if line.strip() and line.strip()[0] not in "){":
+            inside = [head for head in inside if len(indent_of(head)) < len(indent_of(line))]
+        found.append(inside)
+        inside = [*inside, line] if DEFINITION.match(line.strip()) else inside
+    return found
+
+
+def drops_lines(old: str, new: str, request: str) -> bool:
+    """Whether lines go that the task did not ask to remove. A function's body may shrink, if no comment stands in."""
     import difflib
 
-    old, new = ([line for line in lines if line.strip()] for lines in (old, new))
+    sides = [[line for line in text.split("\n") if line.strip()] for text in (old, new)]
+    before, after = ([line.strip(" \t,") for line in lines] for lines in sides)
+    outer = [[not heads or "class " in heads[-1] for heads in enclosing(lines)] for lines in sides]
     asked = words_of(request) if REMOVAL.search(request) else set()
-    before, after = ([line.strip(" \t\n,") for line in lines] for lines in (old, new))
     for _, start, end, first, last in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        if end - start > (last - first + 2 if last > first else 0):
-            opening = old[start]
-            heads = [line for line in old[start:end] if len(indent_of(line)) <= len(indent_of(opening))]
+        comments = sum(1 for line in after[first:last] if COMMENT.match(line))
+        elided = comments and end - start > last - first
+        if elided or sum(outer[0][start:end]) > sum(outer[1][first:last]):
+            opening, *rest = sides[0][start:end]
+            heads = [line for line in rest if len(indent_of(line)) <= len(indent_of(opening))]
             heads = [line for line in heads if line[0] == "[" or opening[0] != "["]  # keys go with their section
-            if any(words and not words & asked for words in map(words_of, heads)):
+            if any(words and not words & asked for words in map(words_of, [opening, *heads])):
                 return True
     return False
+
+
+def does_harm(old: str, block: str, request: str) -> bool:
+    """Whether putting a block in place of this text would lose what the task did not ask to be rid of."""
+    had, has = set(DEFINITION.findall(old)), set(DEFINITION.findall(block))
+    may_go = REMOVAL.search(request) or (has - had and RENAMING.search(request))
+    return not all(may_go and mentions(request, name) for name in had - has) or drops_lines(old, block, request)
 
 
 def places_for(block: str, text: str, request: str) -> Iterator[str]:
@@ -4571,33 +4628,43 @@ def places_for(block: str, text: str, request: str) -> Iterator[str]:
     defined = DEFINITION.findall(given[0])
     starts = [i for i, line in enumerate(lines) if line.strip() == given[0].strip()]
     starts = starts or [i for i, line in enumerate(lines) if defined and DEFINITION.findall(line) == defined]
-    if starts[:1] in ([], [0]) and len(lines) <= MAX_COMPARED and not drops_lines(lines, given, request):
+    if starts[:1] in ([], [0]) and len(lines) <= MAX_COMPARED:
         if likeness(text, block) >= 0.5 or all(line.strip() in block for line in lines):
             yield text
-    if len(starts) == 1:
-        rest = lines[starts[0] :]
-        ends = range(1, min(2 * len(given) + 10, len(rest)) + 1)
-        end = max(ends[:: len(ends) // 50 + 1], key=lambda end: likeness("".join(rest[:end]), block))
-        part = "".join(rest[:end])
-        if defined:
-            alone = definition_end(given, 1) == len(given)
-            yield "".join(rest[: definition_end(rest, 1 if alone else end)])
-        elif likeness(part, block) >= 0.5 and not drops_lines(rest[:end], given, request):
-            if all(part.count(a) - part.count(b) == block.count(a) - block.count(b) for a, b in ("{}", "[]", "()")):
-                yield part
+    if classes := [name for name in re.findall(r"\bclass (\w+)", text) if mentions(request, name)]:
+        heads = enclosing(lines)  # a method of the same name in another class is not the one
+        starts = [i for i in starts if not heads[i] or any(mentions(heads[i][0], name) for name in classes)]
+    if len(starts) != 1:
+        return
+    rest = lines[starts[0] :]
+    ends = range(1, min(2 * len(given) + 10, len(rest)) + 1)
+    end = max(ends[:: len(ends) // 50 + 1], key=lambda end: likeness("".join(rest[:end]), block))
+    if defined:
+        end = definition_end(rest, 1 if definition_end(given, 1) == len(given) else end)
+    part = "".join(rest[:end])
+    balanced = all(part.count(a) - part.count(b) == block.count(a) - block.count(b) for a, b in ("{}", "[]", "()"))
+    if (defined or likeness(part, block) >= 0.5) and (balanced or (defined and given[0].endswith(":"))):
+        yield part
+
+
+def indented_like(old: str, block: str) -> str:
+    import textwrap
+
+    block, indents = textwrap.dedent(block), re.findall(r"(?m)^[ \t]*(?=\S)", old)
+    if any("\t" in indent for indent in indents) and (unit := min(re.findall(r"(?m)^ +(?=\S)", block), default="")):
+        block = re.sub(f"(?m)^(?:{unit})+", lambda match: match[0].replace(unit, "\t"), block)
+    return textwrap.indent(block, min(indents, key=len, default=""))
 
 
 def edit_for(block: str, text: str, request: str) -> tuple[str, str] | None:
     """The old and new text that put a block into a file. None if it has no clear place, or would erase too much."""
-    import textwrap
-
     if len(ELISION.findall(block)) > len(ELISION.findall(text)):
         return None
-    names, may_go = set(DEFINITION.findall(block)), REMOVAL.search(request) or RENAMING.search(request)
     for old in places_for(block, text, request):
-        if all(may_go and name in request for name in set(DEFINITION.findall(old)) - names):
-            return old.strip("\n"), textwrap.indent(textwrap.dedent(block), indent_of(old)).strip("\n")
-    return ("", f"\n\n{block}") if DEFINITION.match(block) and names.isdisjoint(DEFINITION.findall(text)) else None
+        if not does_harm(old, block, request):
+            return old.strip("\n"), indented_like(old, block).strip("\n")
+    fresh = DEFINITION.match(block) and set(DEFINITION.findall(block)).isdisjoint(DEFINITION.findall(text))
+    return ("", f"\n\n{block}") if fresh and "(self" not in block.partition("\n")[0] else None
 
 
 # --- Guiding a model that cannot work with tools
@@ -4626,13 +4693,14 @@ ONLINE = re.compile(r"(?i)\bonline|\bthe (web|internet)\b(?!\.\w)|https?://|网�
 CHINESE_CHANGE = "[改加删写换移修建]|生成|实现|保存|命名"
 CHANGE_REQUEST = re.compile(
     r"(?i)\b(fix|add|create|write|change|update|rename|move|remove|delete|replace|implement|make|set|convert|edit|save"
-    rf"|refactor|generate|put|copy|append|insert|repair)\b|{CHINESE_CHANGE}"
+    rf"|refactor|generate|put|copy|append|insert|repair|correct)\b|{CHINESE_CHANGE}"
 )
-PRETENCE = re.compile(  # code shown, or a change claimed
-    r"```|\b(been|I have|I've) (changed|updated|fixed|added|renamed|created|edited|written)|已经?(修改|更新|添加|创建)"
+CLAIM = re.compile(
+    r"\b(been|I have|I've) (changed|updated|fixed|added|renamed|created|edited|written)|已经?(修改|更新|添加|创建)"
 )
 QUESTION = re.compile(  # one clause
-    r"(?i)(^(how|why|what|which|who)|(^|(?<=[.,?!] ))(explain|describe)|\b(tell|show) me)\b([^.?!\n]|\.\w)*"
+    r"(?i)^(how|why|what|which|who)\b([^.,?!\n]|\.\w)*"
+    r"|((^|(?<=[.,?!] ))(explain|describe|review)|\b(tell|show) me)\b((?! and )[^.,?!\n]|\.\w)*"
     r"|(^|(?<=[.,?!:] ))(how|why|what|which|who|where|when|is|are|does|did|should)\b([^.?!\n]|\.\w)*\?"
     rf"|(?<![^，。？！\n])((?!{CHINESE_CHANGE})[^，。？！\n])*"
     r"(怎么|如何|什么|哪|解释|多少|是否|几[个行次条])[^，。？！\n]*"
@@ -4689,7 +4757,7 @@ class Guide:
         self.conversation = conversation
         self.tree = file_signatures()  # as the turn found it
         self.offered: list[Json] = []  # the tools that the next reply may call; none while it is to draft
-        self.saves: dict[str, Json] = {}  # the real call for each file of the latest draft
+        self.saves: dict[str, list[Json]] = {}  # the real calls for each file of the latest draft
         self.tried: set[str] = set()  # blocks that were offered, so that one repeated in the answer is not
 
     @property
@@ -4743,34 +4811,45 @@ class Guide:
                     texts[workspace.snapshots.name_of(real)] = workspace.secrets.mask(text)
         return texts
 
-    def call_for(self, path: str, block: str, text: str) -> Json | None:
-        if not text.strip():
-            return {"name": "write_file", "arguments": {"path": path, "content": block}}
-        if not workspace.has_seen(workspace.resolve(path)):  # so the block is a guess at what the file holds
-            return {"name": "read_file", "arguments": {"path": path}}
-        if (edit := edit_for(block, text, self.request)) and edit[0].strip() != edit[1].strip():
-            return {"name": "edit_file", "arguments": {"path": path, "old_text": edit[0], "new_text": edit[1]}}
-        return None
+    def plan_save(self, path: str, block: str, texts: dict[str, str]) -> None:
+        """Note the real call that puts a block into a file, and the text that the file then has."""
+        text, saves = texts.get(path, ""), self.saves.get(path, [])
+        if not (edit := edit_for(block, text, self.request) if text.strip() else ("", block)):
+            return
+        old, new = edit
+        seen = {line.strip() for message in self.conversation.messages for line in message.text.split("\n")}
+        arguments: Json
+        if {line.strip() for line in old.split("\n")} - seen - {""}:  # so the block is a guess at what the file holds
+            name, arguments = "read_file", {"offset": text.count("\n", 0, text.find(old)) + 1}
+        elif old.strip() != new.strip():
+            name, arguments = (
+                ("edit_file", {"old_text": old, "new_text": new}) if text else ("write_file", {"content": new})
+            )
+            texts[path] = text.replace(old, new) if old else text + new
+            self.tried.add(block)
+        else:
+            return
+        if (call := {"name": name, "arguments": {"path": path, **arguments}}) not in saves:
+            self.saves[path] = [*saves, call]
 
     def offer(self, draft: str) -> bool:
         """Work out which calls could carry out a draft. False if none could."""
         texts, commands, self.saves = self.texts(draft), [], {}
-        for block in code_blocks(draft):
-            path = destination(block, self.request, texts) if self.may_save else ""
+        unread = [name for name in texts if name in draft and not workspace.has_seen(workspace.resolve(name))]
+        for block in itertools.islice(code_blocks(draft), MAX_BLOCKS):
+            path = destination(block, self.request, texts, {*self.tree, *texts}) if self.may_save else ""
             if command := command_in(block, path):
                 advice = FOR_A_PERSON.search(command) and not FOR_A_PERSON.search(self.request)
                 commands += [] if advice or command in self.tried else [command]
-            elif path and path not in self.saves and block.text not in self.tried and is_for(block, path):
-                if call := self.call_for(path, block.text, texts.get(path, "")):
-                    self.saves[path] = call
-                    self.tried |= {block.text} if call["name"] != "read_file" else set()
+            elif path and block.text not in self.tried and is_for(block, path):
+                self.plan_save(path, block.text, texts)
         self.offered = [listed for listed in self.other_tools() if listed["name"] in draft]
         if self.saves:
             paths = {"type": "array", "items": {"enum": list(self.saves)}, "minItems": 1, "maxItems": len(self.saves)}
             self.offered += [simple_tool("save", f"saves your code as {' and '.join(self.saves)}", paths=paths)]
         elif commands:
             self.offered += [simple_tool("bash", "runs a shell command", command={"enum": commands})]
-        elif unread := [name for name in texts if not workspace.has_seen(workspace.resolve(name)) and name in draft]:
+        elif unread:
             self.offered += [simple_tool("read_file", "shows you a file", path={"enum": unread})]
         if self.offered:
             self.offered += [simple_tool("cancel", "does nothing, if that was only an example")]
@@ -4781,7 +4860,8 @@ class Guide:
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
             call, _ = json.JSONDecoder(strict=False).raw_decode(text.strip().removeprefix("```json").lstrip())
             if call["name"] == "save":
-                return [save for path, save in self.saves.items() if path in call["arguments"]["paths"]]
+                paths = [paths] if isinstance(paths := call["arguments"]["paths"], str) else paths
+                return [save for path, saves in self.saves.items() if path in paths for save in saves]
             if any(call["name"] == listed["name"] for listed in self.offered[:-1]):
                 self.tried.add(str(call["arguments"].get("command")))
                 return [{"name": call["name"], "arguments": call["arguments"]}]
@@ -4799,9 +4879,10 @@ class Guide:
         written = [name for name, mark in tree.items() if mark != self.tree.get(name, 0)][:MAX_NAMED_FILES]
         return "\n\n".join([*(message.text for message in small_files(written, window // 5)), CHECK_RESULT])
 
-    def is_owed_a_change(self, draft: str) -> bool:
-        wanted = CHANGE_REQUEST.search(self.request) or PRETENCE.search(draft)
-        return bool(wanted and self.may_save) and file_signatures() == self.tree
+    def is_owed_a_change(self, implied: bool = False) -> bool:
+        return (
+            bool((implied or CHANGE_REQUEST.search(self.request)) and self.may_save) and file_signatures() == self.tree
+        )
 
 
 # ======================================================================================================================
@@ -5010,7 +5091,7 @@ class Prompter:
     def follow_up(self, reply: Reply, repeating: bool) -> str:
         if self.guide and (self.awaits_call or reply.calls):
             self.guide.offered = []
-            self.guiding |= repeating and self.guide.is_owed_a_change("")
+            self.guiding |= repeating and self.guide.is_owed_a_change()
             if self.guiding:
                 return self.guide.after_calls(self.model.window) if reply.calls else ""
         self.answer = self.answer + reply.text if self.notes[-1:] == [CARRY_ON] else reply.text
@@ -5021,10 +5102,12 @@ class Prompter:
         text, nudged = reply.text.strip(), bool(set(self.notes) - {"", CARRY_ON})
         idle, owed = not text or bool(ANNOUNCEMENT.search(text[-300:])), False
         if self.guide:
-            owed, written = self.guide.is_owed_a_change(text), bool(WRITTEN_CALL.search(text.partition("```")[0]))
-            self.guiding |= written or (owed and bool(PRETENCE.search(text)))
+            claimed, shown = bool(CLAIM.search(text)), "```" in text
+            owed = self.guide.is_owed_a_change(implied=claimed or (shown and self.guiding))
+            written = bool(WRITTEN_CALL.search(text.partition("```")[0]))
+            self.guiding |= written or (owed and (claimed or shown))
             idle = idle or owed or written
-            if self.guiding and self.guide.offer(reply.text):
+            if self.guiding and self.guide.offer(self.answer):
                 return ""
         if reply.stop in ("length", "overflow") and (nudged or not owed) and not (self.guiding and goes_round(text)):
             if self.notes[-4:] == [CARRY_ON] * 4:

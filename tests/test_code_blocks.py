@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 INI = "[app]\nname = shop\ndebug = true\n\n[cache]\nenabled = true\nttl = 300\n"
 JSON = '{\n  "name": "shop",\n  "port": 80,\n  "workers": 4,\n  "host": "here"\n}\n'
+JS = "function f(\n  a, b\n)\n{\n  return a - b;\n}\n"
 CODE = "import os\n\n\ndef old_name():\n    return os.sep\n\n\ndef other():\n    return 2\n"
 
 
@@ -33,6 +34,15 @@ def applied(agent, block, text, request):
         (CODE, "Delete other", CODE.partition("\n\ndef other")[0], CODE.partition("\n\ndef other")[0]),
         (CODE, "Fix other", "import os\n\n# ... rest of the file\n\ndef other():\n    return 3\n", None),
         (CODE, "Fix other", "import os\nprint(os.getcwd(), [number for number in range(9)])\n", None),
+        (INI, "Turn ttl down", "[cache]\nttl = 60\n", None),
+        ("def a():\n  x\nN = 5\ndef b():\n  y\n", "Fix a and b", "def a():\n  z\n  z\ndef b():\n  z\n", None),
+        ("class A:\n  n = 1\n  def f(self):\n    x\n", "Fix f", "class A:\n  def f(self):\n    y\n", None),
+        ("def go():\n  a\n  b\n  c\n", "Log in go", "def go():\n  log\n  # 原有代码不变\n", None),
+        ("def get():\n  a\ndef get_name():\n  b\n", "Fix get_name", "def other():\n  a\ndef get_name():\n  c\n", None),
+        ("class Cat:\n  def say(self):\n    a\nclass Dog:\n  pass\n", "Let Dog say", "def say(self):\n  b\n", None),
+        (f"{JS}f()\n", "Fix f", JS.replace("-", "+"), JS.replace("-", "+") + "f()\n"),
+        ("all:\n\tcc a.c\n", "Use gcc", "all:\n    gcc a.c\n", "all:\n\tgcc a.c\n"),
+        ("  a: 1\nc: 3\n", "Set c", "  a: 1\nc: 4\n", "  a: 1\nc: 4\n"),
         ("one\n", "Add lines", "one\ntwo\nthree\nfour\nfive\n", "one\ntwo\nthree\nfour\nfive\n"),
     ],
 )
@@ -69,6 +79,9 @@ def test_a_rewritten_function_replaces_itself_and_nothing_else(agent, bodies, ne
         ("When the list is empty, return 0.", False),
         ("It skips a row, which breaks the total.", False),
         ("Can you sort that out?", False),
+        ("Explain and fix the bug in a.py", False),
+        ("What is wrong with a.py, fix it", False),
+        ("Review a.py", True),
         ("看看哪里错了，改一下。", False),
         ("写一个函数判断是否为质数", False),
         ("这个文件怎么改？", True),

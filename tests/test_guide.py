@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from loopback import wait_until
 from script import Error, Reply
 
 FIX = "Fix the typo in greet.py"
@@ -16,6 +17,10 @@ def fenced(text, language="python"):
 
 def save(*paths):
     return json.dumps({"name": "save", "arguments": {"paths": paths}})
+
+
+def save_one(path):
+    return json.dumps({"name": "save", "arguments": {"paths": path}})
 
 
 def run(command):
@@ -46,7 +51,16 @@ def test_a_draft_is_saved_by_a_call_and_a_hosted_model_can_carry_on(tiny, server
 
 
 @pytest.mark.parametrize(
-    "reply", [CANCEL, "Yes, do that.", save("other.py"), run("touch made"), "[]", '{"name": "save", "arguments": 1}']
+    "reply",
+    [
+        CANCEL,
+        "Yes, do that.",
+        save("other.py"),
+        run("touch made"),
+        save_one("test_greet.py"),
+        "[]",
+        '{"name": "save", "arguments": 1}',
+    ],
 )
 def test_without_the_offered_call_nothing_in_a_draft_happens(tiny, server, reply):
     server.script = [draft := f"{fenced(NEW)}\n{fenced('touch made', 'bash')}", reply]
@@ -150,3 +164,39 @@ def test_after_saving_it_is_asked_for_the_command_that_the_task_wants_run(tiny, 
     ]
     assert tiny.run("-p", f"{FIX} and run it", "--json").of_type("ToolResult")[1]["text"] == "1"
     assert "give the shell command" in server.requests[2].texts("user")[-1]
+
+
+@pytest.mark.parametrize(
+    ("task", "label", "path"),
+    [
+        ("Create b/greet.py like greet.py", "`b/greet.py`:", "b/greet.py"),
+        ("Fix greet.py", "In path/to/greet.py:", "greet.py"),
+        ("Fix greet.py, which Node.js calls", "", "greet.py"),
+        ("Fix my notes.py", "", "my notes.py"),
+        ("新建 文档/问候v2.py", "", "文档/问候v2.py"),
+        ("新建一个hi.py", "", "hi.py"),
+    ],
+)
+def test_a_block_goes_to_the_file_that_is_meant(tiny, server, task, label, path):
+    tiny.write("my notes.py", OLD)
+    server.script = [f"{label}\n{fenced(NEW)}", save(path)]
+    tiny.run("-p", task)
+    changed = [file for file in tiny.work.rglob("*.*") if file.read_text() != OLD]
+    assert changed == [tiny.work / path] and tiny.read(path) == NEW
+
+
+def test_blocks_apply_in_order_and_may_hold_blocks_or_be_cut_in_two(tiny, server):
+    wrong, page = OLD.replace("'helo'", "'helo'  # wrong"), f"# Usage\n\n{fenced('greet', 'bash')}\n\nThat is all.\n"
+    draft = f"The bug:\n{fenced(wrong)}\nFixed:\n{fenced(NEW)}\nusage.md:\n{fenced(page, 'markdown')}"
+    server.script = [Reply(draft[:20], stop="length"), draft[20:], save("greet.py", "usage.md")]
+    tiny.run("-p", "greet.py has a typo and lacks docs")
+    assert (tiny.read("greet.py"), tiny.read("usage.md")) == (NEW, page)
+
+
+def test_a_question_leaves_a_background_command_running(tiny, server):
+    repl, start, look = tiny.repl(), "(while :; do touch alive; sleep 0.05; done) &>/dev/null &", "ls"
+    for task, command in (("Start it", start), ("Is it up?", look)):
+        server.script = [fenced(command, "bash"), run(command)]
+        repl.ask(task)
+    (alive := tiny.work / "alive").unlink()
+    wait_until(alive.exists)

@@ -116,8 +116,14 @@ def test_only_a_local_model_is_shown_related_files_and_never_secret_ones(local, 
     local.write("lib/other.py", "UNRELATED = 1\n")
     local.write("pins.txt", "jinja2==3.0\n")
     local.write("secrets.yaml", "jinja2: hunter\n")
+    local.write("db.yaml", "name: jinja2\npassword: hunter\n")
     for model in ("local-8b", "qwen-plus"):
         local.run("-p", "Why does main.py need jinja2?", env={"MODEL_ID": model})
     own, hosted = ("".join(request.texts("user")) for request in server.requests)
     assert "RATE = 19" in own and "jinja2==3.0" in own and "UNRELATED" not in own and "hunter" not in own
     assert "lib/tax.py" in hosted and "RATE = 19" not in hosted and "import tax" in hosted
+
+
+def test_code_in_an_answer_does_not_cost_a_local_model_its_tools(local, server):
+    server.script = [answer := "It looks odd:\n```python\nreturn 'helo'\n```"]
+    assert local.run("-p", "Look over greet.py").stdout == f"{answer}\n" and len(server.requests) == 1
