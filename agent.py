@@ -4610,7 +4610,7 @@ def drops_lines(old: str, new: str, request: str) -> bool:
             opening, *rest = sides[0][start:end]
             heads = [line for line in rest if len(indent_of(line)) <= len(indent_of(opening))]
             heads = [line for line in heads if line[0] == "[" or opening[0] != "["]  # keys go with their section
-            if any(words and not words & asked for words in map(words_of, [opening, *heads])):
+            if any(re.search(r"\w", line) and not words_of(line) & asked for line in (opening, *heads)):
                 return True
     return False
 
@@ -4641,6 +4641,12 @@ def places_for(block: str, text: str, request: str) -> Iterator[str]:
     end = max(ends[:: len(ends) // 50 + 1], key=lambda end: likeness("".join(rest[:end]), block))
     if defined:
         end = definition_end(rest, 1 if definition_end(given, 1) == len(given) else end)
+    else:  # a setting must not end up there twice
+        keys, paragraph = (
+            set(re.findall(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:]', block)),
+            list(itertools.takewhile(str.strip, rest)),
+        )
+        end = max([end, *(number for number, line in enumerate(paragraph, 1) if line.startswith(tuple(keys)))])
     part = "".join(rest[:end])
     balanced = all(part.count(a) - part.count(b) == block.count(a) - block.count(b) for a, b in ("{}", "[]", "()"))
     if (defined or likeness(part, block) >= 0.5) and (balanced or (defined and given[0].endswith(":"))):
@@ -5109,7 +5115,7 @@ class Prompter:
             idle = idle or owed or written
             if self.guiding and self.guide.offer(self.answer):
                 return ""
-        if reply.stop in ("length", "overflow") and (nudged or not owed) and not (self.guiding and goes_round(text)):
+        if reply.stop in ("length", "overflow") and not (self.guide and goes_round(text)):
             if self.notes[-4:] == [CARRY_ON] * 4:
                 raise Stop("limit", "The model's reply was cut off by its output limit five times in a row.")
             return CARRY_ON
