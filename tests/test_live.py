@@ -21,6 +21,7 @@ from loopback import Http
 
 FOLDER = Path(os.environ.get("ONEFOLD_TEST_LIVE", "."))
 MODEL_FILES = Path(__file__).resolve().parents[1] / "bench/model"
+NOTES = "The door code is 48213.\n" + " " * 4000  # too long to be attached, so the model must read it
 pytestmark = [
     pytest.mark.skipif("ONEFOLD_TEST_LIVE" not in os.environ, reason="run tests/live.sh"),
     pytest.mark.timeout(1200),
@@ -108,7 +109,7 @@ def worked(run):
 @pytest.mark.parametrize("way", ["messages", "chat"])
 @within_three_tries
 def test_it_answers_from_a_file(live, llama, way):
-    live.write("NOTES", "The door code is 48213.\n")  # with no suffix it is not attached, so the model must read it
+    live.write("NOTES", NOTES)
     run = turn(live, "Read the file NOTES and tell me the door code.", on("LLAMACPP", llama, way))
     assert "48213" in answer(run) and worked(run)
 
@@ -148,7 +149,7 @@ def test_the_report_uses_the_file_and_the_search(live, llama, site):
 @pytest.mark.parametrize("way", ["messages", "chat"])
 @within_three_tries
 def test_ollama_makes_a_tool_call(live, ollama, way):
-    live.write("NOTES", "The door code is 48213.\n")
+    live.write("NOTES", NOTES)
     run = turn(live, "Read the file NOTES and tell me the door code.", on("OLLAMA", ollama, way))
     assert "48213" in answer(run) and worked(run)
     assert run.of_type("Reply")[0]["window"] == 8192
