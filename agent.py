@@ -1394,20 +1394,38 @@ endpoint_for = functools.cache(Endpoint)
 DEFAULT_WINDOW = 128_000
 
 
-def served_window(provider: Provider, model_id: str) -> int:
-    """The context that a server on this machine really has. Ollama's is small, and it truncates silently."""
+class Served(NamedTuple):
+    window: int = 0
+    billions: float = 0  # of parameters
+
+
+def ask_local_server(provider: Provider, model_id: str) -> Served:
+    """What llama.cpp or Ollama really serves. Ollama's context is small, and it truncates silently."""
     import httpx2
 
-    root = provider.base_url.removesuffix("/v1")
+    root, served = provider.base_url.removesuffix("/v1"), Served()
     with http_client(root, 2) as client, contextlib.suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
         client.headers["Authorization"] = f"Bearer {provider.key or 'none'}"
         if (reply := client.get(f"{root}/props")).is_success:
-            return int(reply.json()["default_generation_settings"]["n_ctx"])
+            served = Served(int(reply.json()["default_generation_settings"]["n_ctx"]))
+            [model] = client.get(f"{root}/v1/models").json()["data"]
+            return Served(served.window, model["meta"]["n_params"] / 1e9)
         if client.get(f"{root}/api/ps").is_success:
             client.post(f"{root}/api/generate", json={"model": model_id}, timeout=300)  # loads it, generating nothing
-            running = client.get(f"{root}/api/ps").json()["models"]
-            return next((int(m["context_length"]) for m in running if m["name"] in (model_id, f"{model_id}:latest")), 0)
-    return 0
+            [model] = (
+                m
+                for m in client.get(f"{root}/api/ps").json()["models"]
+                if m["name"] in (model_id, f"{model_id}:latest")
+            )
+            served = Served(int(model["context_length"]))
+            return Served(served.window, billions_in(model["details"]["parameter_size"]))
+    return served
+
+
+def billions_in(name: str) -> float:
+    """The size in a name such as llama3.2:3b or 135M; 0 if it has none."""
+    size = re.search(r"(?<![\d.])(\d+(?:\.\d+)?)b\b|(\d{3}(?:\.\d+)?)m\b", name.lower().replace("_", "-"))
+    return (float(size[1]) if size[1] else float(size[2]) / 1000) if size else 0
 
 
 class Model:
@@ -1466,15 +1484,17 @@ class Model:
 
     @functools.cached_property
     def guided(self) -> bool:
-        """Whether it is too small to be given tools: under 4 billion parameters, going by its id."""
-        size = re.search(r"(?<![\d.])(\d+(?:\.\d+)?)b\b|\d{3}m\b", self.id.lower().replace("_", "-"))
-        return bool(size and float(size[1] or 0) < 4 and self.local)
+        """Whether it is too small to be given tools: under 4 billion parameters."""
+        return self.local and 0 < (billions_in(self.id) or self.served.billions) < 4
+
+    @functools.cached_property
+    def served(self) -> Served:
+        return wait_for(in_background(lambda: ask_local_server(self.provider, self.id)))
 
     @functools.cached_property
     def window(self) -> int:
         if self.local and not self.stated_window:
-            served = wait_for(in_background(lambda: served_window(self.provider, self.id)))
-            return served or (4096 if self.provider.name == "ollama" else DEFAULT_WINDOW)
+            return self.served.window or (4096 if self.provider.name == "ollama" else DEFAULT_WINDOW)
         return self.listed_window or DEFAULT_WINDOW
 
     def body(self, system: str, tools: list[Json], messages: list[Message], used: int, effort: str) -> Json:
@@ -4701,6 +4721,7 @@ CHANGE_REQUEST = re.compile(
     r"(?i)\b(fix|add|create|write|change|update|rename|move|remove|delete|replace|implement|make|set|convert|edit|save"
     rf"|refactor|generate|put|copy|append|insert|repair|correct)\b|{CHINESE_CHANGE}"
 )
+WRITTEN_CALL = re.compile(r"""(?m)^\{['"]name['"]: ['"]\w+['"], ['"]arguments""")
 CLAIM = re.compile(
     r"\b(been|I have|I've) (changed|updated|fixed|added|renamed|created|edited|written)|已经?(修改|更新|添加|创建)"
 )
@@ -4737,7 +4758,7 @@ def as_prose(messages: Iterable[Message]) -> list[Message]:
     for message in messages:
         if isinstance(message, Reply):
             commands = {call.id: call.arguments.get("command") for call in message.calls}
-            prose.append(Reply(message.model, message.text))
+            prose.append(Reply(message.model, WRITTEN_CALL.split(message.text)[0]))
         elif isinstance(message, ToolResult):
             prompt = f"$ {command}\n" if (command := commands.get(message.id)) else ""
             prose.append(UserMessage(prompt + message.text, image=message.image))
@@ -4796,7 +4817,7 @@ class Guide:
         typed = [index for index, message in enumerate(messages) if isinstance(message, UserMessage) and message.typed]
         if typed and (hint := self.hint()):
             messages.insert(typed[-1] + 1, UserMessage(hint))
-        if not isinstance(messages[-1], Reply):  # the person has said something since the draft
+        if not isinstance(self.conversation.messages[-1], Reply):  # the person has said something since the draft
             self.offered = []
         if self.offered:
             messages.append(UserMessage(ASK_FOR_CALL.format(tools=signatures(self.offered))))
@@ -5035,7 +5056,6 @@ ANNOUNCEMENT = re.compile(
     r"|(让我|我将|我来|我先)[^。]{0,6}(运行|读取|查看|检查|修改|创建|编写|执行|搜索))[^\n?？]{0,200}$"
 )
 CALL_OPENING = re.compile(r"(?<!`)<(tool_call|tools)>\s*(?=\{)")
-WRITTEN_CALL = re.compile(r"""(?m)^\{['"]name['"]: ['"]\w+['"], ['"]arguments""")
 
 
 def recover_calls(text: str) -> tuple[str, list[Json]]:

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from loopback import wait_until
+from loopback import Http, wait_until
 from script import Error, Reply
 
 FIX = "Fix the typo in greet.py"
@@ -200,3 +200,21 @@ def test_a_question_leaves_a_background_command_running(tiny, server):
         repl.ask(task)
     (alive := tiny.work / "alive").unlink()
     wait_until(alive.exists)
+
+
+@pytest.mark.parametrize(("size", "guided"), [("3.1B", True), ("134.52M", True), ("8.0B", False)])
+def test_without_a_size_in_the_id_ollama_is_asked(tiny, server, size, guided):
+    running = {"models": [{"name": "own:latest", "context_length": 8192, "details": {"parameter_size": size}}]}
+    server.routes = {"/api/ps": Http(200, running), "/api/generate": Http(200, {})}
+    tiny.run("-p", "Hi", env={"MODEL_ID": "own"})
+    assert ("tools" not in server.requests[0].body) == guided
+
+
+def test_without_a_size_in_the_id_llama_cpp_is_asked(tiny, server):
+    listing = {"data": [{"id": "own", "meta": {"n_params": 3_075_098_624}}]}
+    server.routes = {
+        "/props": Http(200, {"default_generation_settings": {"n_ctx": 8192}}),
+        "/v1/models": Http(200, listing),
+    }
+    tiny.run("-p", "Hi", env={"MODEL_ID": "own"})
+    assert "tools" not in server.requests[0].body

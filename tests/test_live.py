@@ -153,3 +153,4 @@ def test_ollama_makes_a_tool_call(live, ollama, way):
     run = turn(live, "Read the file NOTES and tell me the door code.", on("OLLAMA", ollama, way))
     assert "48213" in answer(run) and worked(run)
     assert run.of_type("Reply")[0]["window"] == 8192
+    assert not run.of_type("Reply")[0]["calls"]  # a draft comes first, as Ollama reports the model's size
