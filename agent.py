@@ -1498,7 +1498,7 @@ class Model:
         return self.listed_window or DEFAULT_WINDOW
 
     def body(self, system: str, tools: list[Json], messages: list[Message], used: int, effort: str) -> Json:
-        output = self.quirks.output or (8192 if self.wire == "messages" else 0)
+        output = self.quirks.output or (2048 if self.guided else 8192 if self.wire == "messages" else 0)
         window_known = "window" in vars(self)  # where a cached_property keeps its value
         if output and (used > 4000 or window_known):  # a small first request need not wait for the price list
             output = min(output, max(self.window - used * 11 // 10, 1024))
@@ -1563,6 +1563,13 @@ def depth_of(value: Any) -> int:
     return 1 + max(map(depth_of, inner), default=0)
 
 
+def goes_round(text: str, ratio: int = 4) -> bool:
+    """Whether the end of a text compresses so well. A small model that has begun to repeat itself never stops."""
+    import zlib
+
+    return ratio * len(zlib.compress(tail := text[-1500:].encode("utf-8", "replace"))) < len(tail)
+
+
 def stream_reply(model: Model, body: Json, used_ids: set[str], idle_seconds: float, emit: Emit) -> Reply:
     """One attempt. It returns a whole reply or raises, so a call that arrived in part is never run."""
     wire, draft, size = WIRES[model.wire], Draft(), 0
@@ -1573,6 +1580,9 @@ def stream_reply(model: Model, body: Json, used_ids: set[str], idle_seconds: flo
                 raise Stop("failed", f"The reply passed {MAX_REPLY_CHARACTERS:,} characters, so it was dropped.")
             said[delta.kind].append(delta.text)
             emit(delta)
+            if model.guided and len(said["text"]) % 50 == 49 and goes_round("".join(said["text"][-1500:]), 10):
+                draft.stop = "length"
+                break
     except TimeoutError:
         raise WireError(0, f"the reply stalled for {idle_seconds:g} s") from None
     except (LookupError, TypeError, AttributeError) as error:
@@ -4700,13 +4710,12 @@ You are an expert programmer. Be brief. To change or create a file, give its nam
 block, from its first line to its last. Change only what is asked.
 """
 FOR_A_QUESTION = (
-    "Answer briefly, from the files. Never work out what code prints or count by hand: give a shell command in a bash "
-    "block, and you will get its output."
+    "Answer this last question briefly. Only if that takes running code or reading a file that you have not seen, "
+    "give a shell command in a bash block, and you will get its output."
 )
 FOR_A_LONG_FILE = "The file is long, so give only the function or section that changes."
-ASK_FOR_CALL = """Nothing has been done yet. Carry that out with a tool call:
-{tools}
-Reply in JSON: {{"name": "the tool", "arguments": {{...}}}}"""
+FOR_THE_WEB = "First say only which words to look up with web_search, and wait for the result."
+ASK_FOR_CALL = "Nothing has been done yet. Carry that out with a tool call:\n{tools}\nReply in JSON: {form}"
 GIVE_FILE = "Nothing has changed yet. Give the file's name, and then its new text in a code block."
 GIVE_COMMAND = "Now give the shell command that runs it, in a bash block."
 GIVE_ANSWER = "If that is enough, answer now."
@@ -4749,6 +4758,16 @@ def simple_tool(name: str, description: str, **arguments: Json) -> Json:
 
 def signatures(tools: Iterable[Json]) -> str:
     return "\n".join(f"{t['name']}({', '.join(t['parameters'].get('required', ()))}) {t['description']}" for t in tools)
+
+
+def example_call(listed: Json) -> str:
+    """For a server that cannot hold a reply to a schema."""
+    schema = listed["parameters"]
+    kinds = {name: schema["properties"].get(name, {}) for name in schema.get("required", ())}
+    arguments = {
+        name: kind.get("items", {}).get("enum") or kind.get("enum", ["..."])[0] for name, kind in kinds.items()
+    }
+    return json.dumps({"name": listed["name"], "arguments": arguments}, ensure_ascii=False)
 
 
 def as_prose(messages: Iterable[Message]) -> list[Message]:
@@ -4797,6 +4816,9 @@ class Guide:
 
     def hint(self) -> str:
         """Follows the task. In the system prompt it would make the server read the whole conversation again."""
+        turn = self.conversation.messages[self.conversation.turns[-1].length :]
+        if ONLINE.search(URL.sub("", self.request)) and not any(isinstance(message, ToolResult) for message in turn):
+            return FOR_THE_WEB
         if is_question(self.request):
             return FOR_A_QUESTION
         named = (text for name, text in self.texts("").items() if Path(name).name in self.request)
@@ -4819,10 +4841,12 @@ class Guide:
             messages.insert(typed[-1] + 1, UserMessage(hint))
         if not isinstance(self.conversation.messages[-1], Reply):  # the person has said something since the draft
             self.offered = []
+        held = model.wire == "chat" and "response_format" not in model.refused
         if self.offered:
-            messages.append(UserMessage(ASK_FOR_CALL.format(tools=signatures(self.offered))))
+            form = '{"name": "the tool", "arguments": {...}}' if held else example_call(self.offered[0])
+            messages.append(UserMessage(ASK_FOR_CALL.format(tools=signatures(self.offered), form=form)))
         body = model.body(system, [], messages, self.conversation.tokens, effort)
-        if self.offered and model.wire == "chat" and "response_format" not in model.refused:
+        if self.offered and held:
             schema = {"anyOf": [object_of(name={"const": t["name"]}, arguments=t["parameters"]) for t in self.offered]}
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
         return body
@@ -4870,8 +4894,11 @@ class Guide:
                 commands += [] if advice or command in self.tried else [command]
             elif path and block.text not in self.tried and is_for(block, path):
                 self.plan_save(path, block.text, texts)
-        self.offered = [listed for listed in self.other_tools() if listed["name"] in draft]
-        if self.saves:
+        wanted = "web_search" if self.hint() == FOR_THE_WEB else draft
+        self.offered = [listed for listed in self.other_tools() if listed["name"] in wanted]
+        if wanted != draft:  # until it has searched, what it writes is made up
+            self.saves, self.tried = {}, set()
+        elif self.saves:
             paths = {"type": "array", "items": {"enum": list(self.saves)}, "minItems": 1, "maxItems": len(self.saves)}
             self.offered += [simple_tool("save", f"saves your code as {' and '.join(self.saves)}", paths=paths)]
         elif commands:
@@ -4885,7 +4912,7 @@ class Guide:
     def calls_in(self, text: str) -> list[Json]:
         """The real calls for a reply to `ASK_FOR_CALL`."""
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            call, _ = json.JSONDecoder(strict=False).raw_decode(text.strip().removeprefix("```json").lstrip())
+            call, _ = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))
             if call["name"] == "save":
                 paths = [paths] if isinstance(paths := call["arguments"]["paths"], str) else paths
                 return [save for path, saves in self.saves.items() if path in paths for save in saves]
@@ -5070,13 +5097,6 @@ def recover_calls(text: str) -> tuple[str, list[Json]]:
     return said, calls
 
 
-def goes_round(text: str) -> bool:
-    """A small model that has begun to repeat itself goes on until it is cut off."""
-    import zlib
-
-    return 4 * len(zlib.compress(tail := text[-1000:].encode())) < len(tail)
-
-
 class Prompter:
     """Writes a turn's requests, and decides what to tell a model whose reply has no call but is no answer either.
 
@@ -5128,7 +5148,8 @@ class Prompter:
         text, nudged = reply.text.strip(), bool(set(self.notes) - {"", CARRY_ON})
         idle, owed = not text or bool(ANNOUNCEMENT.search(text[-300:])), False
         if self.guide:
-            claimed, shown = bool(CLAIM.search(text)), "```" in text
+            code = (line for block in code_blocks(text) for line in block.text.splitlines())
+            claimed, shown = bool(CLAIM.search(text)), not all(map(COMMENT.match, code))
             owed = self.guide.is_owed_a_change(implied=claimed or (shown and self.guiding))
             written = bool(WRITTEN_CALL.search(text.partition("```")[0]))
             self.guiding |= written or (owed and (claimed or shown))

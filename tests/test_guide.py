@@ -218,3 +218,25 @@ def test_without_a_size_in_the_id_llama_cpp_is_asked(tiny, server):
     }
     tiny.run("-p", "Hi", env={"MODEL_ID": "own"})
     assert "tools" not in server.requests[0].body
+
+
+def test_without_a_schema_the_call_is_spelled_out(tiny, server):
+    server.script = [fenced(NEW), f"Here:\n{fenced(save('greet.py'), 'json')}"]
+    tiny.run("-p", FIX, wire="messages")
+    assert server.requests[1].texts("user")[-1].endswith(save("greet.py")) and tiny.read("greet.py") == NEW
+
+
+def test_a_task_that_needs_the_web_searches_before_it_saves(tiny, server, site):
+    search = site(
+        {"/search": Http(200, {"results": [{"title": "Spelling", "url": "http://a.test", "content": "hello"}]})}
+    )
+    look_up = json.dumps({"name": "web_search", "arguments": {"query": "helo"}})
+    server.script = [fenced(NEW), look_up, fenced(NEW), save("greet.py")]
+    tiny.run("-p", f"{FIX}; look the word up online", env={"SEARXNG_URL": search.url})
+    assert [offered(server.requests[n]) for n in (1, 3)] == [["web_search", "cancel"], ["save", "cancel"]]
+    assert tiny.read("greet.py") == NEW
+
+
+def test_a_reply_that_goes_round_is_not_waited_for(tiny, server):
+    server.script = [Reply("It greets. " * 3000, fault="stall")]
+    assert tiny.run("-p", "What does greet.py do?").stdout.startswith("It greets.") and len(server.requests) == 1
