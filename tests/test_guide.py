@@ -238,5 +238,5 @@ def test_a_task_that_needs_the_web_searches_before_it_saves(tiny, server, site):
 
 
 def test_a_reply_that_goes_round_is_not_waited_for(tiny, server):
-    server.script = [Reply("It greets. " * 3000, fault="stall")]
+    server.script = [Reply("It greets. " * 3000, piece=4, fault="stall")]
     assert tiny.run("-p", "What does greet.py do?").stdout.startswith("It greets.") and len(server.requests) == 1
