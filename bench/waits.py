@@ -197,7 +197,7 @@ def tree(onefold, scale, runs):
             pressed = repl.press(typed)
             yield f"`@path` completion, {wait}", sizes, repl.see(offered) - pressed
             repl.press(CTRL_C)
-            repl.see("Interrupted", PROMPT)
+            repl.see("To leave", PROMPT)
 
 
 def reply(onefold, scale, runs):
