@@ -1412,11 +1412,8 @@ def ask_local_server(provider: Provider, model_id: str) -> Served:
             return Served(served.window, model["meta"]["n_params"] / 1e9)
         if client.get(f"{root}/api/ps").is_success:
             client.post(f"{root}/api/generate", json={"model": model_id}, timeout=300)  # loads it, generating nothing
-            [model] = (
-                m
-                for m in client.get(f"{root}/api/ps").json()["models"]
-                if m["name"] in (model_id, f"{model_id}:latest")
-            )
+            running = client.get(f"{root}/api/ps").json()["models"]
+            [model] = (entry for entry in running if entry["name"] in (model_id, f"{model_id}:latest"))
             served = Served(int(model["context_length"]))
             return Served(served.window, billions_in(model["details"]["parameter_size"]))
     return served
@@ -4509,7 +4506,7 @@ def named_definitions(task: str) -> Iterator[UserMessage]:
 
 
 def attachments(task: str, model: Model | None, emit: Emit) -> Iterator[UserMessage]:
-    if model and model.local:  # it is poor at finding its way,
+    if model and model.local:  # it is poor at finding its way
         yield from small_files(related_files(task), model.window // 5)
         yield from named_definitions(task)
     yield from named_files(task, emit)
@@ -4597,7 +4594,7 @@ def destination(block: Block, request: str, texts: dict[str, str], existing: Col
     if new := new_file_for(block, request, existing):
         if Path(new).name in block.label or fit < 0.9 or Path(new).suffix == Path(best).suffix:
             return new
-    return best if fit >= 0.3 and (block.text.count("def test") == 0 or "test" in best) else ""
+    return best if fit >= 0.3 and ("def test" not in block.text or "test" in best) else ""
 
 
 def command_in(block: Block, path: str) -> str:
@@ -4672,11 +4669,9 @@ def places_for(block: str, text: str, request: str) -> Iterator[str]:
     if defined:
         end = definition_end(rest, 1 if definition_end(given, 1) == len(given) else end)
     else:  # a setting must not end up there twice
-        keys, paragraph = (
-            set(re.findall(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:]', block)),
-            list(itertools.takewhile(str.strip, rest)),
-        )
-        end = max([end, *(number for number, line in enumerate(paragraph, 1) if line.startswith(tuple(keys)))])
+        keys = tuple(re.findall(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:]', block))
+        paragraph = itertools.takewhile(str.strip, rest)
+        end = max([end, *(number for number, line in enumerate(paragraph, 1) if line.startswith(keys))])
     part = "".join(rest[:end])
     balanced = all(part.count(a) - part.count(b) == block.count(a) - block.count(b) for a, b in ("{}", "[]", "()"))
     if (defined or likeness(part, block) >= 0.5) and (balanced or (defined and given[0].endswith(":"))):
@@ -4814,10 +4809,15 @@ class Guide:
     def may_save(self) -> bool:
         return not (workspace.read_only or is_question(self.request))
 
+    @property
+    def must_search(self) -> bool:
+        turn = self.conversation.messages[self.conversation.turns[-1].length :]
+        acted = any(isinstance(message, ToolResult) for message in turn)
+        return bool(ONLINE.search(URL.sub("", self.request))) and not acted
+
     def hint(self) -> str:
         """Follows the task. In the system prompt it would make the server read the whole conversation again."""
-        turn = self.conversation.messages[self.conversation.turns[-1].length :]
-        if ONLINE.search(URL.sub("", self.request)) and not any(isinstance(message, ToolResult) for message in turn):
+        if self.must_search:
             return FOR_THE_WEB
         if is_question(self.request):
             return FOR_A_QUESTION
@@ -4894,9 +4894,9 @@ class Guide:
                 commands += [] if advice or command in self.tried else [command]
             elif path and block.text not in self.tried and is_for(block, path):
                 self.plan_save(path, block.text, texts)
-        wanted = "web_search" if self.hint() == FOR_THE_WEB else draft
+        wanted = "web_search" if self.must_search else draft
         self.offered = [listed for listed in self.other_tools() if listed["name"] in wanted]
-        if wanted != draft:  # until it has searched, what it writes is made up
+        if self.must_search:  # until it has searched, what it writes is made up
             self.saves, self.tried = {}, set()
         elif self.saves:
             paths = {"type": "array", "items": {"enum": list(self.saves)}, "minItems": 1, "maxItems": len(self.saves)}
