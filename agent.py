@@ -6212,7 +6212,7 @@ def is_command(line: str) -> bool:
 def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
     """Take typing while the line editor loads. The terminal itself shows the keys, and keeps them for the editor.
 
-    Gives the function that erases this prompt. The terminal's mode must last until the editor has read its line.
+    Gives the function that erases this prompt. From then on, keys pressed between two prompts are kept but not shown.
     """
     if sys.platform == "win32" or os.environ.get("TERM", "dumb") == "dumb":
         yield lambda: None
@@ -6224,7 +6224,7 @@ def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
     keeping[3] &= ~(termios.ICANON | termios.ISIG)
 
     def erase() -> None:
-        keeping[3] &= ~termios.ECHO
+        keeping[3] = keeping[3] & ~termios.ECHO | termios.ISIG  # Ctrl-C must be able to stop a slow command
         termios.tcsetattr(sys.stdin, termios.TCSANOW, keeping)
         print("\r\x1b[A\x1b[J", end="", file=stream, flush=True)  # back to where it began
 
@@ -6233,7 +6233,8 @@ def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
     try:
         yield erase
     finally:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+        with contextlib.suppress(termios.error):  # the terminal was closed
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
 class Prompt:
@@ -6245,12 +6246,12 @@ class Prompt:
         self.pasted_at = 0.0
         self.session = self.make_session()
 
-    def read(self, message: list[Line], draft: str, when_drawn: Callable[[], None]) -> str:
+    def read(self, message: list[Line], draft: str) -> str:
         from prompt_toolkit.utils import is_dumb_terminal
 
         self.paths = None
         try:
-            return mend(self.session.prompt(message, default=draft, pre_run=when_drawn, handle_sigint=False)).strip()
+            return mend(self.session.prompt(message, default=draft, handle_sigint=False)).strip()
         finally:  # quicker than the editor's own last drawing, which would hold up the request
             typed = inert(mend(self.session.default_buffer.text)).replace("\n", "\n  ").expandtabs(4)
             if not is_dumb_terminal():  # there, nothing was erased
@@ -6399,9 +6400,6 @@ class Repl:
         self.person, self.tracer, self.agent, self.settings = person, tracer, person.agent, person.agent.settings
         self.terminal, self.keyboard = person.terminal, person.keyboard
         self.models: dict[str, str] = {}  # listed once, so that their numbers stay
-        self.warming: Future[None] | None = None
-        self.stand_in = contextlib.ExitStack()  # holds the early prompt until the first line is read
-        self.erase_stand_in: Callable[[], None] = lambda: None
 
     def say(self, text: str, style: str = "") -> None:
         self.terminal.show([(style, text)])
@@ -6435,14 +6433,7 @@ class Repl:
             unsent.append(self.agent.typed.get())
         draft = "\n".join(filter(None, [*unsent, self.keyboard.draft]))
         self.keyboard.draft = ""
-
-        def when_drawn() -> None:
-            if not self.warming:
-                self.erase_stand_in()
-                self.warming = in_background(self.warm_up)
-
-        with self.stand_in:
-            return prompt.read([("", "\n"), *self.label()], draft, when_drawn)
+        return prompt.read([("", "\n"), *self.label()], draft)
 
     def label(self) -> list[Line]:
         name = inert(self.agent.model.id) if self.agent.model else "no model"
@@ -6454,13 +6445,14 @@ class Repl:
         if events:
             self.show_resumed(events)
         signal.signal(signal.SIGINT, lambda *_: None)  # the prompt reads Ctrl-C as a key
-        with self.stand_in:
-            if self.agent.model:
-                label = "".join(text for _, text in self.label())
-                self.erase_stand_in = self.stand_in.enter_context(early_prompt(self.terminal.stream, label))
-            else:
-                self.person.later.append("/model")
+        with early_prompt(self.terminal.stream, "".join(text for _, text in self.label())) as erase:
             prompt = Prompt(self.keyboard, self.person.status, self.list_models)
+            if self.agent.model:  # the editor runs these once, just before it first draws
+                prompt.session.app.pre_run_callables += [erase, lambda: in_background(self.warm_up)]
+            else:
+                erase()
+                self.attempt("/model")
+                in_background(self.warm_up)
             while True:
                 try:
                     if (line := self.read(prompt)) in ("exit", "q", "quit", "/exit", "/quit"):

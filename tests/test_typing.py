@@ -1,5 +1,7 @@
 """The prompt in a real terminal: editing, pasting, history, completion and commands."""
 
+import threading
+
 import pytest
 from keys import CTRL_A, CTRL_E, CTRL_J, CTRL_O, CTRL_R, CTRL_U, pause, type_until
 from script import bash, call
@@ -32,6 +34,31 @@ def test_what_is_typed_before_the_line_editor_has_loaded_is_kept(onefold, server
     repl.wait_for("Done")
     assert server.requests[0].texts("user")[-1] == "你好 there"
     assert repl.text.count("你好 ther") == 1
+
+
+def test_a_task_typed_while_a_command_is_busy_is_sent_and_shown_once(onefold, server, sink):
+    asked, gate, projects = threading.Event(), threading.Event(), sink.routes["/api/public/projects"]
+    sink.routes["/api/public/projects"] = lambda request: asked.set() or (gate.wait(30) and projects)
+    repl = onefold.repl()
+    repl.ask("First")
+    repl.submit("/trace")
+    assert asked.wait(30)
+    repl.send(f"你好 therx{BACKSPACE}e{ENTER}")
+    gate.set()
+    repl.wait_for("Done")
+    assert server.requests[1].texts("user")[-1] == "你好 there"
+    assert repl.text.count("你好 ther") == 1
+
+
+def test_ctrl_c_stops_a_command_that_is_busy(onefold, sink):
+    asked = threading.Event()
+    sink.routes["/api/public/projects"] = lambda request: asked.set() or sink.closed.wait()
+    repl = onefold.repl()
+    repl.ask("First")
+    repl.submit("/trace")
+    assert asked.wait(30)
+    repl.send(CTRL_C)
+    assert repl.wait_for_prompt().strip() == "Interrupted"
 
 
 def test_help_lists_every_command_and_key_within_60_columns(onefold, agent):
