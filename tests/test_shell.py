@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 from harness import finish
-from sandboxes import commands, each_shell, eventually, failed, flags_for, linux_only, python, running, use
+from loopback import wait_until
+from sandboxes import commands, each_shell, failed, flags_for, linux_only, python, running, use
 from script import bash, call
 from terminal import CTRL_C
 
@@ -69,7 +70,7 @@ def test_a_timeout_ends_the_whole_tree_but_spares_earlier_background_work(onefol
     assert started.startswith("up\n[A background process is still running")
     assert timed_out.startswith("partial\n[Timed out after 2 s")
     assert left == ["sleep 900"] and following == "next"
-    assert eventually(lambda: not running(onefold))
+    wait_until(lambda: not running(onefold))
 
 
 @each_shell
@@ -79,7 +80,7 @@ def test_output_streams_and_ctrl_c_ends_the_tree_and_keeps_the_output(onefold, s
     repl = onefold.repl(*flags_for(sandbox))
     repl.submit("Go")
     repl.wait_for("partial")
-    assert eventually(lambda: len(sleepers(onefold)) == 4)
+    wait_until(lambda: len(sleepers(onefold)) == 4)
     repl.send(CTRL_C)
     assert "Interrupted" in repl.wait_for_prompt()
     assert not sleepers(onefold)
@@ -99,10 +100,10 @@ def test_nothing_outlives_the_agent(onefold, server, sandbox, number):
     use(onefold, sandbox)
     server.script = [bash("nohup setsid sleep 900 >/dev/null 2>&1 &"), bash(TREE)]
     process = onefold.start("-p", "Go", *flags_for(sandbox))
-    assert eventually(lambda: len(sleepers(onefold)) == 5)
+    wait_until(lambda: len(sleepers(onefold)) == 5)
     process.send_signal(getattr(signal, number))
     assert finish(process).code != 0
-    assert eventually(lambda: not running(onefold)), running(onefold)
+    wait_until(lambda: not running(onefold))
     assert number == "SIGKILL" or not os.listdir(onefold.env["TMPDIR"])
 
 
@@ -119,11 +120,11 @@ def test_closing_the_terminal_ends_everything(onefold, server, busy):
     server.script = [bash(TREE if busy else "sleep 900 &")]
     repl = onefold.repl()
     repl.submit("Go") if busy else repl.ask("Go")
-    assert eventually(lambda: sleepers(onefold))
+    wait_until(lambda: sleepers(onefold))
     repl.closing = True
     repl.reader.join()
     repl.child.ptyproc.fileobj.close()
-    assert eventually(lambda: not repl.child.isalive() and not running(onefold))
+    wait_until(lambda: not repl.child.isalive() and not running(onefold))
     assert not os.listdir(onefold.env["TMPDIR"])
 
 
