@@ -927,9 +927,10 @@ def prepare(messages: Iterable[Message], origin: str, images: bool) -> list[Mess
         if isinstance(message, Reply):
             if message.native and message.origin != origin:
                 message = replace(message, native={})
-            if message.calls and not message.native and prepared and isinstance(prepared[-1], Reply):
-                message = replace(message, text=prepared.pop().text + message.text)  # a draft, and then its calls
-            if message.calls or message.text.strip():
+            only_calls = message.calls and not (message.text or message.native)
+            if only_calls and prepared and isinstance(draft := prepared[-1], Reply):
+                prepared[-1] = replace(draft, calls=message.calls)
+            elif message.calls or message.text.strip():
                 prepared.append(message)
         elif message.image and not images:
             prepared.append(replace(message, image="", text=f"{message.text}\n[This model cannot see the image.]"))
@@ -4384,7 +4385,12 @@ MAX_NAMED_FILES, MAX_NAMED_FILE_BYTES, MAX_SEARCHED_FILES, MAX_SEARCHED_TASK = 4
 UNSHOWN = re.compile(  # in a file's name or text; such a file is attached only if the task names it
     r"(?i)secret|credential|passw(or)?d|(private|api|access).?key|token\W{0,2}[:=]|://[^/\s]{1,99}@"
 )
-FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]*\w\.\w{1,8}(?![\w/])", re.ASCII)
+FILE_NAME = r"(?<![\w./-])[\w./-]*\w\.(?a:\w{1,8}(?![\w/]))"
+
+
+def file_names(text: str) -> list[str]:
+    """What may be files' names. Chinese beside one may be part of it or of the sentence, so both readings count."""
+    return list(dict.fromkeys(re.findall(FILE_NAME, text, re.ASCII) + re.findall(FILE_NAME, text)))
 
 
 def instructions(settings: Settings) -> Iterator[str]:
@@ -4432,9 +4438,8 @@ def system_prompt(settings: Settings) -> str:
 def named_files(task: str, emit: Emit) -> Iterator[UserMessage]:
     """Files given as @path, and small ones that the task names, which saves the model a step."""
     marked = [quoted or word for quoted, word in re.findall(r'(?<![!-~])@(?:"([^"\n]+)"|([^\s，。；：！？]+))', task)]
-    named = FILE_NAME.findall(task) + re.findall(r"(?<![\w./-])[\w./-]+\.[a-zA-Z]\w{0,7}", task)
     shown: set[Path] = set()
-    for written in list(dict.fromkeys([*marked, *named]))[:100]:
+    for written in list(dict.fromkeys([*marked, *file_names(task)]))[:100]:
         name = written if os.path.exists(workspace.workdir / written) else written.rstrip(".,;:!?)")
         if not os.path.exists(workspace.workdir / name):
             continue
@@ -4477,7 +4482,7 @@ def related_files(task: str) -> list[str]:
     hits = {name: asked & words_of(f"{name} {text}") | referred & {Path(name).stem} for name, text in texts.items()}
     spread = collections.Counter(itertools.chain(*hits.values()))
     scores = {name: sum(1 / spread[word] for word in found if spread[word] <= 4) for name, found in hits.items()}
-    others = sorted(texts.keys() - private - set(FILE_NAME.findall(task)))
+    others = sorted(texts.keys() - private - set(file_names(task)))
     return sorted(filter(scores.get, others), key=scores.__getitem__, reverse=True)[:MAX_NAMED_FILES]
 
 
@@ -4493,7 +4498,7 @@ def definition_end(lines: list[str], end: int) -> int:
 
 def named_definitions(task: str) -> Iterator[UserMessage]:
     """From files too long to attach, the functions and classes that the task names."""
-    for name in list(dict.fromkeys(FILE_NAME.findall(task)))[:MAX_NAMED_FILES]:
+    for name in file_names(task)[:MAX_NAMED_FILES]:
         with contextlib.suppress(ToolError, OSError):
             if MAX_NAMED_FILE_BYTES < (status := (real := workspace.resolve(name)).stat()).st_size <= MB:
                 lines, words = TextFile.load(real, name).text.splitlines(), set(re.findall(r"\w+", task, re.ASCII))
@@ -4783,7 +4788,7 @@ def as_prose(messages: Iterable[Message]) -> list[Message]:
 
 def file_signatures() -> dict[str, int]:
     found = itertools.islice(walk(workspace.workdir), MAX_TREE_FILES)
-    kept = ((name, status) for name, status in found if Path(name).name not in REBUILT_FOLDERS)
+    kept = ((name, status) for name, status in found if name.rpartition("/")[2] not in REBUILT_FOLDERS)
     return {name: 0 if stat.S_ISDIR(status.st_mode) else signature(status) for name, status in kept}
 
 
@@ -4792,6 +4797,7 @@ class Guide:
 
     A small model writes good code in a code block and spoils it when it must escape it for JSON. So its `save` call
     names only the files, and becomes real edits here. Nothing in a draft happens unless the model makes that call.
+    A command in a draft is never run: it only gets the model a `bash` call, in which it writes what it wants.
     """
 
     def __init__(self, conversation: Conversation) -> None:
@@ -4800,6 +4806,7 @@ class Guide:
         self.offered: list[Json] = []  # the tools that the next reply may call; none while it is to draft
         self.saves: dict[str, list[Json]] = {}  # the real calls for each file of the latest draft
         self.tried: set[str] = set()  # blocks that were offered, so that one repeated in the answer is not
+        self.acted = False  # whether any call has run in this turn
 
     @property
     def request(self) -> str:
@@ -4811,9 +4818,7 @@ class Guide:
 
     @property
     def must_search(self) -> bool:
-        turn = self.conversation.messages[self.conversation.turns[-1].length :]
-        acted = any(isinstance(message, ToolResult) for message in turn)
-        return bool(ONLINE.search(URL.sub("", self.request))) and not acted
+        return bool(ONLINE.search(URL.sub("", self.request))) and not self.acted
 
     def hint(self) -> str:
         """Follows the task. In the system prompt it would make the server read the whole conversation again."""
@@ -4855,7 +4860,7 @@ class Guide:
         """The files that a draft could be meant for: those that the model has seen, and those that it names."""
         texts = {}
         seen = map(workspace.snapshots.name_of, list(workspace.seen)[-20:])
-        for name in [*seen, *FILE_NAME.findall(f"{self.request} {draft[:5000]}")[:20]]:
+        for name in [*seen, *file_names(f"{self.request} {draft[:5000]}")[:20]]:
             with contextlib.suppress(ToolError, OSError, ValueError):
                 if (real := workspace.resolve(name)).stat().st_size <= MB:
                     text = TextFile.load(real, name).text.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -4902,7 +4907,8 @@ class Guide:
             paths = {"type": "array", "items": {"enum": list(self.saves)}, "minItems": 1, "maxItems": len(self.saves)}
             self.offered += [simple_tool("save", f"saves your code as {' and '.join(self.saves)}", paths=paths)]
         elif commands:
-            self.offered += [simple_tool("bash", "runs a shell command", command={"enum": commands})]
+            self.offered += [simple_tool("bash", "runs a shell command", command={"type": "string"})]
+            self.tried.update(commands)
         elif unread:
             self.offered += [simple_tool("read_file", "shows you a file", path={"enum": unread})]
         if self.offered:
@@ -4917,7 +4923,6 @@ class Guide:
                 paths = [paths] if isinstance(paths := call["arguments"]["paths"], str) else paths
                 return [save for path, saves in self.saves.items() if path in paths for save in saves]
             if any(call["name"] == listed["name"] for listed in self.offered[:-1]):
-                self.tried.add(str(call["arguments"].get("command")))
                 return [{"name": call["name"], "arguments": call["arguments"]}]
         return []
 
@@ -5137,6 +5142,7 @@ class Prompter:
     def follow_up(self, reply: Reply, repeating: bool) -> str:
         if self.guide and (self.awaits_call or reply.calls):
             self.guide.offered = []
+            self.guide.acted |= bool(reply.calls)
             self.guiding |= repeating and self.guide.is_owed_a_change()
             if self.guiding:
                 return self.guide.after_calls(self.model.window) if reply.calls else ""
@@ -5147,7 +5153,11 @@ class Prompter:
     def note_for(self, reply: Reply) -> str:
         text, nudged = reply.text.strip(), bool(set(self.notes) - {"", CARRY_ON})
         idle, owed = not text or bool(ANNOUNCEMENT.search(text[-300:])), False
+        cut = reply.stop in ("length", "overflow")
         if self.guide:
+            if cut and goes_round(text):
+                workspace.warn("The reply ends here, as the model was only repeating itself.")
+                cut = False
             code = (line for block in code_blocks(text) for line in block.text.splitlines())
             claimed, shown = bool(CLAIM.search(text)), not all(map(COMMENT.match, code))
             owed = self.guide.is_owed_a_change(implied=claimed or (shown and self.guiding))
@@ -5156,7 +5166,7 @@ class Prompter:
             idle = idle or owed or written
             if self.guiding and self.guide.offer(self.answer):
                 return ""
-        if reply.stop in ("length", "overflow") and not (self.guide and goes_round(text)):
+        if cut:
             if self.notes[-4:] == [CARRY_ON] * 4:
                 raise Stop("limit", "The model's reply was cut off by its output limit five times in a row.")
             return CARRY_ON

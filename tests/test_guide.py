@@ -102,6 +102,14 @@ def test_a_command_s_effect_is_shown(tiny, server):
     assert offered(server.requests[1]) == ["bash", "cancel"] and "```\n42\n```" in server.requests[2].texts("user")[-1]
 
 
+@pytest.mark.parametrize("way", ["chat", "messages"])
+def test_a_draft_s_command_is_neither_run_nor_put_into_the_model_s_mouth(tiny, server, way):
+    server.script = [fenced("touch drafted", "bash"), run("touch called"), "Done."]
+    assert tiny.run("-p", "Make a file", wire=way).code == 0
+    assert server.requests[1].raw.count(b"touch drafted") == 1  # in the draft itself
+    assert sorted(path.name for path in tiny.work.iterdir()) == ["called", "greet.py"]
+
+
 def test_a_question_changes_nothing_and_the_next_task_may(tiny, server):
     server.script = [fenced(command := "cat greet.py; rm greet.py", "bash"), run(command), fenced(NEW)]
     repl = tiny.repl()
@@ -121,7 +129,8 @@ def test_a_draft_with_nothing_to_carry_out_is_nudged_once(tiny, server, draft):
 
 def test_a_reply_that_goes_round_until_it_is_cut_off_is_not_carried_on(tiny, server):
     server.script = [Reply("It greets. " * 50, stop="length"), "Never asked for."]
-    assert tiny.run("-p", "What does greet.py do?").stdout.startswith("It greets.") and len(server.requests) == 1
+    ended = tiny.run("-p", "What does greet.py do?")
+    assert ended.stdout.startswith("It greets.") and "repeating itself" in ended.stderr and len(server.requests) == 1
 
 
 def test_a_server_without_response_formats_is_asked_without(tiny, server):
@@ -147,12 +156,16 @@ def test_the_size_in_a_local_model_s_id_decides_how_it_starts(tiny, server, mode
     assert ("tools" not in server.requests[0].body) == guided
 
 
-def test_of_a_long_file_only_the_named_function_is_shown_and_asked_for(tiny, server):
-    tiny.write("big.py", text := "".join(f"def f{number}():\n    pass\n\n\n" for number in range(300)) + OLD)
-    server.script = [fenced(NEW), save("big.py")]
-    tiny.run("-p", "Repair greet in big.py")
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [("Repair greet in {}", "big.py"), ("修复{}里的greet", "big.py"), ("修复 {}里的greet", "问候.py")],
+)
+def test_of_a_long_file_only_the_named_function_is_shown_and_asked_for(tiny, server, task, name):
+    tiny.write(name, text := "".join(f"def f{number}():\n    pass\n\n\n" for number in range(300)) + OLD)
+    server.script = [fenced(NEW), save(name)]
+    tiny.run("-p", task.format(name))
     assert b"only the function" in server.requests[0].raw and b"f299" not in server.requests[0].raw
-    assert tiny.read("big.py") == text.replace("helo", "hello")
+    assert tiny.read(name) == text.replace("helo", "hello")
 
 
 def test_after_saving_it_is_asked_for_the_command_that_the_task_wants_run(tiny, server):
@@ -235,6 +248,18 @@ def test_a_task_that_needs_the_web_searches_before_it_saves(tiny, server, site):
     tiny.run("-p", f"{FIX}; look the word up online", env={"SEARXNG_URL": search.url})
     assert [offered(server.requests[n]) for n in (1, 3)] == [["web_search", "cancel"], ["save", "cancel"]]
     assert tiny.read("greet.py") == NEW
+
+
+def test_one_search_is_enough_when_compaction_has_shortened_the_history(tiny, server, site):
+    search = site({"/search": Http(200, {"results": [{"title": "A", "url": "http://a.test", "content": "hello"}]})})
+    tiny.env |= {"SEARXNG_URL": search.url, "MODEL_WINDOWS": "tiny-3b=4000"}
+    server.script = ["One.", "Two.", " ".join(map(str, range(3000)))]
+    for number in range(3):
+        tiny.run("-p", f"What is {number}?", *["--continue"][:number])
+    look_up = json.dumps({"name": "web_search", "arguments": {"query": "helo"}})
+    server.script = ["helo", look_up, fenced(NEW), save("greet.py")]
+    ended = tiny.run("-p", f"{FIX}; look the word up online", "--continue", "--json")
+    assert ended.of_type("Compacted") and tiny.read("greet.py") == NEW
 
 
 def test_a_reply_that_goes_round_is_not_waited_for(tiny, server):

@@ -136,6 +136,14 @@ def test_the_rarer_stop_reasons_of_messages(onefold, server):
     assert not (onefold.work / "ran.txt").exists()
 
 
+@pytest.mark.parametrize("words", ["", "Now."])
+def test_a_paused_reply_keeps_its_thinking_when_a_call_follows(onefold, server, words):
+    server.script = [Reply("Wait.", thinking="Deep thought.", stop="pause_turn"), Reply(words, [count("next")])]
+    assert onefold.run("-p", "Hi").code == 0
+    blocks = server.requests[2].body["messages"][1]["content"]
+    assert [block["type"] for block in blocks] == ["thinking", "text", *["text"][: len(words)], "tool_use"]
+
+
 @posix
 def test_the_rarer_stop_reasons_of_chat_completions(onefold, server):
     reasons = ["network_error", "error", "insufficient_system_resource", "stop", "function_call", "sensitive"]
