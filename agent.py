@@ -4532,9 +4532,26 @@ NEW_FILE = re.compile(  # Chinese has no spaces, so it is part of a name only if
     re.ASCII,
 )
 COMMENT = re.compile(r"\s*(#|//|/\*|<!--|\.\.\.|…)")
-ELISION = re.compile(r"(?im)^[^\w\n]{0,99}(\.\.\.|…|(the )?rest of|existing|other (code|settings)|其[他余])")
+ELISION = re.compile(
+    r"(?im)^[^\w\n]{0,99}(\.\.\.|…|(the )?rest of|existing|other (code|settings)|其[他余])"
+    r"|(#|//) .{0,40}(unchanged|same as before|remains? the same|rest of the (code|file)|不变|省略)"
+)
 REMOVAL = re.compile(r"(?i)\b(remove|delete|drop|get rid|take out)|删|去掉|移除")
-RENAMING = re.compile(r"(?i)\b(renam|name\b|call(ed)?\b|replace)|名|[改换]成")
+RENAMING = re.compile(r"(?i)\b(renam|name\b|call it|called|replace|change (\S+ ){1,3}to\b)|名|[改换][成为]")
+ADDITION = re.compile(r"(?i)\b(add|append|insert)\b|加|新增")
+SURROUNDINGS = re.compile(  # what a task names only as a place or a pattern, as in "remove the print from load"
+    r"(?ai)\b(from|in|inside|like|keep|leave|except|so) (the )?((function|class|section) )?\w+"
+    r"|\b\w+ ?(函数|类)?[里中]|保留 ?\w+"
+)
+METHOD = re.compile(  # the functions that DEFINITION does not see, in Go and JavaScript
+    r"(?m)^[ \t]*+(?:func \([^)\n]*\) |(?:\w+ ){0,2})(?!(?:if|for|while|switch|catch|func|function)\b)(\w+)"
+    r"(?:\(.*\{$| = .*=>)"
+)
+SETTING = re.compile(  # or a section, a decorator, the main guard or a line of the file's opening
+    r"(?m)^[ \t]*+(?:export |const )?(?!(?:else|try|except|finally)\b|\d)([\w.-]++) ?[=:](?!//)"
+    r'|"([\w.-]++)" ?:|^[ \t]*+(?:@|\[++|if (?=__name__))([\w.-]+)'
+    r"|^(?:from \S+ )?(#!|package |import )"
+)
 SHELL_LANGUAGES, SCRIPTS = ("bash", "sh", "shell", "console", "cmd", "bat", "powershell"), (".sh", ".bat", ".ps1")
 MAX_BLOCKS, MAX_COMPARED = 8, 2000  # of words or lines
 
@@ -4627,17 +4644,23 @@ def enclosing(lines: list[str]) -> list[list[str]]:
     return found
 
 
+def is_outer(line: str, heads: list[str]) -> bool:
+    """Whether a line is no part of a function, and does not open a class."""
+    return (not heads or "class " in heads[-1]) and not DEFINITION.match(line.strip())
+
+
 def drops_lines(old: str, new: str, request: str) -> bool:
     """Whether lines go that the task did not ask to remove. A function's body may shrink, if no comment stands in."""
     import difflib
 
     sides = [[line for line in text.split("\n") if line.strip()] for text in (old, new)]
     before, after = ([line.strip(" \t,") for line in lines] for lines in sides)
-    outer = [[not heads or "class " in heads[-1] for heads in enclosing(lines)] for lines in sides]
+    outer = [list(map(is_outer, lines, enclosing(lines))) for lines in sides]
     asked = words_of(request) if REMOVAL.search(request) else set()
     for _, start, end, first, last in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        comments = sum(1 for line in after[first:last] if COMMENT.match(line))
-        elided = comments and end - start > last - first
+        given = after[first:last]
+        stand_in = any(map(COMMENT.match, given)) or (len(given) == 1 and given[0].startswith('"""'))
+        elided = (stand_in or "pass" in given) and end - start > len(given) - given.count("pass")
         if elided or sum(outer[0][start:end]) > sum(outer[1][first:last]):
             opening, *rest = sides[0][start:end]
             heads = [line for line in rest if len(indent_of(line)) <= len(indent_of(opening))]
@@ -4647,11 +4670,33 @@ def drops_lines(old: str, new: str, request: str) -> bool:
     return False
 
 
+def contents_of(text: str) -> tuple[collections.Counter[str], collections.Counter[str], set[str]]:
+    """A text's functions and classes, the settings outside its functions, and the functions that give a result."""
+    lines = list(zip(text.split("\n"), enclosing(text.split("\n")), strict=True))
+    outer = "\n".join(line for line, heads in lines if is_outer(line, heads))
+    functions = (name for line, _ in lines for name in DEFINITION.findall(line.strip()) or METHOD.findall(line))
+    giving = "\n".join(heads[-1].strip() for line, heads in lines if heads and re.search(r"\b(return|yield) ", line))
+    settings = map("".join, SETTING.findall(outer))
+    return collections.Counter(functions), collections.Counter(settings), set(DEFINITION.findall(giving))
+
+
 def does_harm(old: str, block: str, request: str) -> bool:
     """Whether putting a block in place of this text would lose what the task did not ask to be rid of."""
-    had, has = set(DEFINITION.findall(old)), set(DEFINITION.findall(block))
-    may_go = REMOVAL.search(request) or (has - had and RENAMING.search(request))
-    return not all(may_go and mentions(request, name) for name in had - has) or drops_lines(old, block, request)
+    (had, had_set, gave), (has, has_set, gives) = contents_of(old), contents_of(block)
+    request, kept = SURROUNDINGS.sub("", request), set(re.findall(r"\w+", block))
+    rest, additions = ADDITION.subn("", request)
+    if additions and not (had or "import " in old or CHANGE_REQUEST.search(rest) or REMOVAL.search(rest)):
+        rows = (set(re.findall(r"\w+", line)) for line in old.split("\n"))
+        if any(row and len(row - kept) >= len(row & kept) for row in rows):  # a new row took the place of an old one
+            return True
+    if gave & has.keys() - gives and not re.search("(?i)return|返回", request):  # only its opening is given
+        return True
+    removal, lost = REMOVAL.search(request), set(had - has)
+    if not removal:  # unlike a setting, a script's variable is read again, and its name is the model's to choose
+        variables = re.findall(r"(?ms)^[ \t]*+(?:const )?([a-z]\w*) :?= (?=.*?[(\[{ ]\1\b(?! =))", old[:20_000])
+        lost |= (had_set - has_set).keys() - variables
+    may_go = removal or ((has - had or has_set - had_set) and RENAMING.search(request))
+    return not all(may_go and mentions(request, name) for name in lost) or drops_lines(old, block, request)
 
 
 def places_for(block: str, text: str, request: str) -> Iterator[str]:

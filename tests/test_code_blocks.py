@@ -10,6 +10,10 @@ INI = "[app]\nname = shop\ndebug = true\n\n[cache]\nenabled = true\nttl = 300\n"
 JSON = '{\n  "name": "shop",\n  "port": 80,\n  "workers": 4,\n  "host": "here"\n}\n'
 JS = "function f(\n  a, b\n)\n{\n  return a - b;\n}\n"
 CODE = "import os\n\n\ndef old_name():\n    return os.sep\n\n\ndef other():\n    return 2\n"
+GO = "func (s *S) Start() error {\n\treturn nil\n}\n\nfunc (s *S) Stop() error {\n\treturn nil\n}\n"
+PETS = "class Cat:\n  def say(self):\n    a\nclass Dog:\n  def say(self):\n    b\n"
+LOAD = "def load(p):\n  f = open(p)\n  rows = list(f)\n  return rows\n"
+SCRIPT = "total = 0\nfor n in range(9):\n  total += n\nprint(total)\n"
 
 
 def applied(agent, block, text, request):
@@ -43,6 +47,31 @@ def applied(agent, block, text, request):
         (f"{JS}f()\n", "Fix f", JS.replace("-", "+"), JS.replace("-", "+") + "f()\n"),
         ("all:\n\tcc a.c\n", "Use gcc", "all:\n    gcc a.c\n", "all:\n\tgcc a.c\n"),
         ("  a: 1\nc: 3\n", "Set c", "  a: 1\nc: 4\n", "  a: 1\nc: 4\n"),
+        (INI, "It needs a size", INI.replace("ttl", "size"), None),
+        (INI, "Change ttl to expiry", INI.replace("ttl", "expiry"), INI.replace("ttl", "expiry")),
+        ('{"a": 1, "port": 80, "b": 2}\n', "Set the port", '{"a": 1, "port": 90}\n', None),
+        ('u = "http://a"\n', "Use TLS", 'u = "https://a"\n', 'u = "https://a"\n'),
+        (SCRIPT, "Tidy up", SCRIPT.replace("total", "result"), SCRIPT.replace("total", "result")),
+        (CODE, "Add third", CODE.replace("import os", "def third():\n    return 3"), None),
+        (GO, "Add Restart", GO.replace("Stop", "Restart"), None),
+        ("const add = (a, b) => a + b;\n", "Write sub", "const sub = (a, b) => a - b;\n", None),
+        (f"{JS}module.exports = f;\n", "Fix f", f"{JS}console.log(f);\n", None),
+        (PETS, "Let Dog run", PETS.replace("say(self):\n    b", "run(self):\n    b"), None),
+        ("@get\n@login\ndef a():\n  x\n", "Cache a", "@get\n@cache\ndef a():\n  x\n", None),
+        ("# Todo\n\n- buy milk\n", "Add pay rent", "# Todo\n\n- pay rent\n", None),
+        ("# 待办\n\n- 买牛奶\n- 打电话\n", "加一条交房租", "# 待办\n\n- 交房租\n- 打电话\n", None),
+        (LOAD, "Use UTF-8", "def load(p):\n  f = open(p, encoding='utf-8')\n", None),
+        (LOAD, "Log it", "def load(p):\n  log(p)\n  log(1)\n  # same as before\n  return rows\n", None),
+        ("def a():\n  x\ndef b():\n  y\n", "Fix b", "def a():\n  pass\ndef b():\n  z\n", None),
+        ("def a():\n  x\n  y\n", "Document a", 'def a():\n  """Do it."""\n', None),
+        (f"import os\n{LOAD}", "Remove the list from load", "import os\n", f"import os\n{LOAD}"),
+        (INI, "把 cache 里的 ttl 删掉", "[app]\nname = shop\ndebug = true\n", INI),
+        (
+            "def f(x):\n  g(x)\n",
+            "Let main call f",
+            "def main(x):\n  f(x)\n",
+            "def f(x):\n  g(x)\n\n\ndef main(x):\n  f(x)\n",
+        ),
         ("one\n", "Add lines", "one\ntwo\nthree\nfour\nfive\n", "one\ntwo\nthree\nfour\nfive\n"),
     ],
 )
