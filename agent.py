@@ -4708,8 +4708,9 @@ def places_for(block: str, text: str, request: str) -> Iterator[str]:
     if starts[:1] in ([], [0]) and len(lines) <= MAX_COMPARED:
         if likeness(text, block) >= 0.5 or all(line.strip() in block for line in lines):
             yield text
+    heads, method = enclosing(lines), "(self" in given[0]  # a namesake in another class, or in none, is not the one
+    starts = [i for i in starts if (heads[i] if method else "(self" not in lines[i])]
     if classes := [name for name in re.findall(r"\bclass (\w+)", text) if mentions(request, name)]:
-        heads = enclosing(lines)  # a method of the same name in another class is not the one
         starts = [i for i in starts if not heads[i] or any(mentions(heads[i][0], name) for name in classes)]
     if len(starts) != 1:
         return
@@ -4719,9 +4720,12 @@ def places_for(block: str, text: str, request: str) -> Iterator[str]:
     if defined:
         end = definition_end(rest, 1 if definition_end(given, 1) == len(given) else end)
     else:  # a setting must not end up there twice
-        keys = tuple(re.findall(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:]', block))
-        paragraph = itertools.takewhile(str.strip, rest)
-        end = max([end, *(number for number, line in enumerate(paragraph, 1) if line.startswith(keys))])
+        keys = tuple(re.findall(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:,]', block))
+        section = itertools.takewhile(lambda line: line[0] != "[" if block[0] == "[" else line.strip(), rest[end:])
+        end = max([end, *(number for number, line in enumerate(section, end + 1) if line.startswith(keys))])
+    following = next((line for line in rest[end:] if line.strip() and not COMMENT.match(line)), "")
+    if DEFINITION.search(block) and len(indent_of(following)) > len(indent_of(rest[0])):
+        return  # the end of the old function would stay behind the new one
     part = "".join(rest[:end])
     balanced = all(part.count(a) - part.count(b) == block.count(a) - block.count(b) for a, b in ("{}", "[]", "()"))
     if (defined or likeness(part, block) >= 0.5) and (balanced or (defined and given[0].endswith(":"))):
@@ -4731,10 +4735,12 @@ def places_for(block: str, text: str, request: str) -> Iterator[str]:
 def indented_like(old: str, block: str) -> str:
     import textwrap
 
-    block, indents = textwrap.dedent(block), re.findall(r"(?m)^[ \t]*(?=\S)", old)
-    if any("\t" in indent for indent in indents) and (unit := min(re.findall(r"(?m)^ +(?=\S)", block), default="")):
-        block = re.sub(f"(?m)^(?:{unit})+", lambda match: match[0].replace(unit, "\t"), block)
-    return textwrap.indent(block, min(indents, key=len, default=""))
+    if re.search(r"(?m)^\t", old) and not re.search(r"(?m)^\t", block):
+        if unit := min(re.findall(r"(?m)^ +(?=[^\s*])", block := textwrap.dedent(block)), default=""):
+            block = re.sub(f"(?m)^(?:{unit})+", lambda match: match[0].replace(unit, "\t"), block)
+    if indent_of(old.lstrip("\n")) == indent_of(block.lstrip("\n")):
+        return block
+    return textwrap.indent(textwrap.dedent(block), min(re.findall(r"(?m)^[ \t]*(?=\S)", old), key=len, default=""))
 
 
 def edit_for(block: str, text: str, request: str) -> tuple[str, str] | None:

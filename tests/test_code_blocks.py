@@ -72,6 +72,18 @@ def applied(agent, block, text, request):
             "def main(x):\n  f(x)\n",
             "def f(x):\n  g(x)\n\n\ndef main(x):\n  f(x)\n",
         ),
+        ("def save(x):\n  a\nclass Dog:\n  pass\n", "Let Dog save", "def save(self):\n  b\n", None),
+        ("class Dog:\n  def save(self):\n    a\n", "Write a function save", "def save(x):\n  b\n", None),
+        ("def q():\n  a\n# b\n  launch()\ndef z():\n  c\n", "Fix q", "def q():\n  d\n", None),
+        ("[a]\nx = 1\n\ny = 2\nz = 3\n[b]\nq = 1\nr = 2\ns = 4\n", "Set z", "[a]\nx = 1\nz = 9\n", None),
+        ("name,age\nAnn,30\nBob,25\nCy,41\n", "Bob is 26", "name,age\nBob,26\n", None),
+        (
+            "/*\n * A\n */\nif a {\n\tb\n}\n",
+            "Use c",
+            "/*\n * A\n */\nif a {\n    c\n}\n",
+            "/*\n * A\n */\nif a {\n\tc\n}\n",
+        ),
+        ("all:\n  db:\n    x: 1\n", "Add y", "  db:\n    x: 1\ny: 2\n", "all:\n  db:\n    x: 1\ny: 2\n"),
         ("one\n", "Add lines", "one\ntwo\nthree\nfour\nfive\n", "one\ntwo\nthree\nfour\nfive\n"),
     ],
 )
