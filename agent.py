@@ -4552,6 +4552,10 @@ SETTING = re.compile(  # or a section, a decorator, the main guard or a line of 
     r'|"([\w.-]++)" ?:|^[ \t]*+(?:@|\[++|if (?=__name__))([\w.-]+)'
     r"|^(?:from \S+ )?(#!|package |import )"
 )
+ILLUSTRATION = re.compile(  # the label of a block that shows how things were, or what a run looks like
+    r"(?i)^\W*(\w+ ){0,2}(output|usage|before|original)( (code|example|was|is|\w+ be))?\W*$"
+    r"|^\W*\w{0,4}(输出|输出结果|运行结果|用法|使用示例|修改前|原代码)(如下)?\W*$"
+)
 SHELL_LANGUAGES, SCRIPTS = ("bash", "sh", "shell", "console", "cmd", "bat", "powershell"), (".sh", ".bat", ".ps1")
 MAX_BLOCKS, MAX_COMPARED = 8, 2000  # of words or lines
 
@@ -4610,11 +4614,15 @@ def destination(block: Block, request: str, texts: dict[str, str], existing: Col
         labelled, asked = (mentions(text, Path(name).name) for text in (block.label, request))
         holds = not set(DEFINITION.findall(block.text)).isdisjoint(DEFINITION.findall(texts[name]))
         signs = 1.3 if asked and holds else 0.3 * sum([labelled or holds, asked])
+        signs += 2 if block.label.strip("#/*`:： \n") == name else 0
         return likeness(texts[name], block.text) + signs + (0.3 if "/" in name and name in block.label else 0)
 
-    best, fit = max(((name, score(name)) for name in texts), key=lambda pair: pair[1], default=("", 0))
+    named = texts.keys() & FILE_NAME.findall(f"{request} {block.label}" if "/" in block.label else request)
+    names = [name for name in texts if name in named or all(Path(name).name != Path(other).name for other in named)]
+    best, fit = max(((name, score(name)) for name in names), key=lambda pair: pair[1], default=("", 0))
     if new := new_file_for(block, request, existing):
-        if Path(new).name in block.label or fit < 0.9 or Path(new).suffix == Path(best).suffix:
+        tested_code = re.search(r"\btest_\w+\.py", new) and not re.search("test|assert", block.text)
+        if Path(new).name in block.label or fit < 0.9 or (Path(new).suffix == Path(best).suffix and not tested_code):
             return new
     return best if fit >= 0.3 and ("def test" not in block.text or "test" in best) else ""
 
@@ -4629,7 +4637,11 @@ def command_in(block: Block, path: str) -> str:
 def is_for(block: Block, path: str) -> bool:
     if block.language in SHELL_LANGUAGES and not re.match(r"#!.*(python|node)", block.text):
         return path.endswith(SCRIPTS)
-    return block.language != "diff"
+    if block.language == "diff" or re.search(r"(?m)^-.*\n\+", block.text) or ILLUSTRATION.search(block.label):
+        return False
+    if path.endswith(".py"):
+        return block.language in ("", "python", "python3", "py", *SHELL_LANGUAGES)
+    return not (Path(path).suffix in (".md", ".txt", ".csv", ".json") and re.match(r"(def|import) \w", block.text))
 
 
 def enclosing(lines: list[str]) -> list[list[str]]:

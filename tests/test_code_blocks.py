@@ -1,6 +1,7 @@
 """Where a small model's code block goes in a file, and what counts as a question."""
 
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -89,6 +90,40 @@ def applied(agent, block, text, request):
 )
 def test_a_block_changes_its_own_part_or_nothing(agent, text, task, block, expected):
     assert applied(agent, block, text, task) == expected
+
+
+MAIN = "def main():\n    print(1)\n"
+
+
+@pytest.mark.parametrize(
+    ("texts", "task", "label", "path"),
+    [
+        ({"a.py": MAIN, "b.py": "import os\n"}, "Give b.py a main like that of a.py", "**b.py**:", "b.py"),
+        ({"a/c.py": MAIN, "b/c.py": "def main():\n    pass\n"}, "Fix b/c.py", "", "b/c.py"),
+        ({"c.py": MAIN, "b/c.py": MAIN}, "Fix b/c.py", "c.py", "b/c.py"),
+        ({"a.py": MAIN}, "Fix a.py and write test_a.py", "", "a.py"),
+    ],
+)
+def test_a_block_goes_to_the_named_file_and_not_to_one_like_it(agent, monkeypatch, tmp_path, texts, task, label, path):
+    monkeypatch.setattr(agent, "workspace", SimpleNamespace(workdir=tmp_path), raising=False)
+    assert agent.destination(agent.Block(label, "python", MAIN.replace("1", "2")), task, texts, texts) == path
+
+
+@pytest.mark.parametrize(
+    ("label", "language", "text", "path", "saved"),
+    [
+        ("The original was:", "python", MAIN, "a.py", False),
+        ("Example usage:", "python", "main()\n", "a.py", False),
+        ("**Output:**", "", "name,age\n", "a.csv", False),
+        ("运行结果：", "", "name,age\n", "a.csv", False),
+        ("", "", "a: 1\n-b: 2\n+b: 5\n", "a.yml", False),
+        ("# tool.py\n", "markdown", "A tool.\n", "tool.py", False),
+        ("Here is a.py, which reads data.csv:", "python", MAIN, "data.csv", False),
+        ("Here is the script with the corrected output:", "python", MAIN, "a.py", True),
+    ],
+)
+def test_an_illustration_or_another_language_is_not_saved(agent, label, language, text, path, saved):
+    assert agent.is_for(agent.Block(label, language, text), path) == saved
 
 
 LINES = st.lists(st.sampled_from(["x += 1", "print(x)", "x = [x, 2]", "log('step')"]), min_size=1, max_size=8)
