@@ -4617,7 +4617,7 @@ def destination(block: Block, request: str, texts: dict[str, str], existing: Col
         signs += 2 if block.label.strip("#/*`:： \n") == name else 0
         return likeness(texts[name], block.text) + signs + (0.3 if "/" in name and name in block.label else 0)
 
-    named = texts.keys() & FILE_NAME.findall(f"{request} {block.label}" if "/" in block.label else request)
+    named = texts.keys() & file_names(f"{request} {block.label}" if "/" in block.label else request)
     names = [name for name in texts if name in named or all(Path(name).name != Path(other).name for other in named)]
     best, fit = max(((name, score(name)) for name in names), key=lambda pair: pair[1], default=("", 0))
     if new := new_file_for(block, request, existing):
