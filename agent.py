@@ -5630,11 +5630,13 @@ class Terminal:
     def console(self) -> Any:
         from rich.console import Console
 
-        return Console(file=self.stream, markup=False, emoji=False, highlight=False)
+        # Two threads may get here at once. With a console each, the live lines would erase what the other prints.
+        return vars(self).setdefault("console", Console(file=self.stream, markup=False, emoji=False, highlight=False))
 
     @functools.cached_property
     def markdown(self) -> MarkdownStream:
-        return MarkdownStream(self.console)
+        markdown: MarkdownStream = vars(self).setdefault("markdown", MarkdownStream(self.console))
+        return markdown
 
     def show(self, lines: Iterable[Line]) -> None:
         from rich.text import Text
@@ -6463,9 +6465,6 @@ def change_lines(name: str, before: Version, after: Version) -> list[Line]:
     return [title, *diff_lines(workspace.secrets.mask(diff_of(name, decode(old), decode(new), 2000)), 2000)]
 
 
-FIRST_TURN_MODULES = ("rich.live", "sqlite3", "h11", "encodings.idna", "httpx2._multipart", "httpcore2._sync.http11")
-
-
 class Repl:
     """Reads lines, and runs each as a task or as one of COMMANDS."""
 
@@ -6486,11 +6485,11 @@ class Repl:
         time.sleep(0.15)  # the first keys come first
         if model := self.agent.model:
             model.endpoint.load()
+            in_background(model.endpoint.list_models)  # only to get the handshakes and the SDK's first request over
             model.listed(Usage())
         self.terminal.live_lines()
-        for name in FIRST_TURN_MODULES:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(name)
+        for name in ("rich.live", "sqlite3"):
+            importlib.import_module(name)
         for handler in list(TOOL_HANDLERS.values()):
             with contextlib.suppress(Exception):  # reported when the conversation starts
                 handler.specification  # noqa: B018
@@ -6598,7 +6597,7 @@ class Repl:
             raise UsageError(f"{one_line(name, 40)!r} is no model's id; /model lists them.")
         if name and (model := Model(self.settings, name)).name != (agent.model and agent.model.name):
             agent.model = model
-            in_background(model.endpoint.load)
+            in_background(model.endpoint.list_models)  # as in warm_up
             if model.provider.name != "local":
                 self.settings.remember("model", model.name)
             agent.emit(ModelChanged(model.name))

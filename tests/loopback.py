@@ -41,6 +41,7 @@ class HttpRequest:
     received: float  # when the body was in
     replied: float = 0.0  # when the last byte of the response went out
     status: int = 0
+    socket: object = None  # of the connection that it came on
 
     @cached_property
     def body(self):
@@ -73,7 +74,7 @@ class Connection(BaseHTTPRequestHandler):
         path, _, query = self.path.partition("?")
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = self.server.request_type(self.command, path, dict(parse_qsl(query)), headers, raw, time.monotonic())
-        self.current = request
+        self.current, request.socket = request, self.connection
         self.server.log.append(request)
         self.server.answer(request, self)
 

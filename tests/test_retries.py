@@ -110,7 +110,7 @@ def test_ctrl_c_hangs_up_so_that_the_model_stops_writing(onefold, server, wire):
     repl.wait_for("word")
     repl.send(CTRL_C)
     repl.wait_for_prompt()
-    assert wait_until(lambda: all(connection.fileno() < 0 for connection in server.sockets))
+    assert wait_until(lambda: server.requests[0].socket.fileno() < 0)
 
 
 def test_text_cut_by_the_output_limit_carries_on_but_not_for_ever(onefold, server, wire):

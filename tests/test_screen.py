@@ -1,8 +1,10 @@
 """What a turn looks like: streaming Markdown, tool lines, inert escape codes, sizes, colours and pipes."""
 
+import contextlib
 import io
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from keys import type_until
@@ -192,3 +194,18 @@ def test_a_reply_of_200_kb_is_rendered_whole(agent, reply):
     terminal(agent.TurnEnded("done"))
     assert len(screen.getvalue()) > len(reply) * 0.7
     assert screen.getvalue().count("The end.") == 1
+
+
+def test_a_turn_that_starts_while_the_screen_is_loading_draws_on_the_same_console(agent):
+    both_loading = threading.Barrier(2)
+
+    class Slow(io.StringIO):
+        def isatty(self):
+            with contextlib.suppress(threading.BrokenBarrierError):  # Python 3.11 lets only one in at a time
+                both_loading.wait(1)
+            return True
+
+    terminal = agent.Terminal(Slow())
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda _: terminal.markdown, range(2))
+    assert first is second and first.console is terminal.console

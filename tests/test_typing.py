@@ -4,6 +4,7 @@ import threading
 
 import pytest
 from keys import CTRL_A, CTRL_E, CTRL_J, CTRL_O, CTRL_R, CTRL_U, pause, type_until
+from loopback import Http, wait_until
 from script import bash, call
 from terminal import BACKSPACE, CTRL_C, DOWN, ENTER, ESCAPE, LEFT, TAB, UP
 
@@ -34,6 +35,15 @@ def test_what_is_typed_before_the_line_editor_has_loaded_is_kept(onefold, server
     repl.wait_for("Done")
     assert server.requests[0].texts("user")[-1] == "你好 there"
     assert repl.text.count("你好 ther") == 1
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_the_provider_is_reached_before_the_first_task_and_its_answer_does_not_matter(onefold, server, silent):
+    server.routes["/v1/models"] = lambda request: (not silent or server.closed.wait()) and Http(500, "It is down")
+    repl = onefold.repl()
+    assert wait_until(lambda: server.log)[0].path == "/v1/models"
+    assert "Done." in repl.ask("Hi")
+    assert "It is down" not in repl.text and len(server.requests) == 1
 
 
 def test_a_task_typed_while_a_command_is_busy_is_sent_and_shown_once(onefold, server, sink):
