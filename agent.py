@@ -2175,6 +2175,7 @@ class Snapshots:
                 other.unlink()
         store = sqlite3.connect(self.file, timeout=60, check_same_thread=False)
         store.executescript("""
+            PRAGMA page_size = 16384; -- most source files then fit in one page
             PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4000000;
             CREATE TABLE IF NOT EXISTS contents (digest TEXT PRIMARY KEY, data BLOB);
             CREATE TABLE IF NOT EXISTS files (name BLOB PRIMARY KEY, signature, digest, mode) WITHOUT ROWID;
