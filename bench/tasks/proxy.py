@@ -32,7 +32,8 @@ class Upstream:
     def constrain(self, body: dict) -> dict:
         """`body` with the benchmark's model, output limit and temperature in place of the agent's."""
         kept = {name: value for name, value in body.items() if name not in ("max_tokens", "max_completion_tokens", "n")}
-        limit = "max_completion_tokens" if urlsplit(self.base_url).hostname == "api.openai.com" else "max_tokens"
+        newer = "max_completion_tokens" in body or urlsplit(self.base_url).hostname == "api.openai.com"
+        limit = "max_completion_tokens" if newer else "max_tokens"
         return {**kept, "model": self.model, "temperature": 0, limit: MAX_TOKENS}
 
     def post(self, body: dict):
