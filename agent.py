@@ -4778,6 +4778,11 @@ FOR_A_QUESTION = (
     "give a shell command in a bash block, and you will get its output."
 )
 FOR_A_LONG_FILE = "The file is long, so give only the function or section that changes."
+FOR_A_MOVE = "To rename or move {name}, give the shell command in a bash block."
+MOVE_REQUEST = (  # of the file itself, and not of its name in another
+    r"(?i)\b(rename|move) (the )?(file )?`?{0}`? (in)?to (?!\S+ in )"
+    r"|(^|[，。]|请)[把将] ?(文件 ?)?`?{0}`? ?(文件)?(重命名|改名|移动?到)"
+)
 FOR_THE_WEB = "First say only which words to look up with web_search, and wait for the result."
 ASK_FOR_CALL = "Nothing has been done yet. Carry that out with a tool call:\n{tools}\nReply in JSON: {form}"
 GIVE_FILE = "Nothing has changed yet. Give the file's name, and then its new text in a code block."
@@ -4884,6 +4889,15 @@ class Guide:
     def must_search(self) -> bool:
         return bool(ONLINE.search(URL.sub("", self.request))) and not self.acted
 
+    def move_hint(self) -> str:
+        """While a file that the task wants elsewhere is still there. A code block can only make a copy of it."""
+        for name in file_names(self.request) if self.may_save else ():
+            if re.search(MOVE_REQUEST.format(re.escape(name)), self.request) and os.path.isfile(
+                workspace.workdir / name
+            ):
+                return FOR_A_MOVE.format(name=name)
+        return ""
+
     def hint(self) -> str:
         """Follows the task. In the system prompt it would make the server read the whole conversation again."""
         if self.must_search:
@@ -4891,7 +4905,7 @@ class Guide:
         if is_question(self.request):
             return FOR_A_QUESTION
         named = (text for name, text in self.texts("").items() if Path(name).name in self.request)
-        return FOR_A_LONG_FILE if any(len(text) > LONG_FILE for text in named) else ""
+        return FOR_A_LONG_FILE if any(len(text) > LONG_FILE for text in named) else self.move_hint()
 
     def other_tools(self) -> list[Json]:
         """Plug-ins, and the web if the task speaks of it. Otherwise it would search the web for the project's files."""
@@ -4994,6 +5008,8 @@ class Guide:
         """Show what a command did to the files, as a small model never looks."""
         last = self.conversation.messages[-1]
         assert isinstance(last, ToolResult)
+        if hint := self.move_hint():
+            return hint
         if (tree := file_signatures()) == self.tree:
             wanted = self.may_save and (last.error or CHANGE_REQUEST.search(self.request))
             return GIVE_FILE if wanted else GIVE_ANSWER
@@ -6298,6 +6314,8 @@ def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
     usual, keeping = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
     keeping[0] &= ~termios.ICRNL  # Enter, Backspace and Ctrl-C must reach the editor as they are
     keeping[3] &= ~(termios.ICANON | termios.ISIG)
+    for key in (termios.VSUSP, termios.VQUIT):  # either would hand the terminal to the shell in this mode
+        keeping[6][key] = os.fpathconf(sys.stdin.fileno(), "PC_VDISABLE")
 
     def erase() -> None:
         keeping[3] = keeping[3] & ~termios.ECHO | termios.ISIG  # Ctrl-C must be able to stop a slow command
@@ -6326,6 +6344,8 @@ class Prompt:
         from prompt_toolkit.utils import is_dumb_terminal
 
         self.paths = None
+        if is_dumb_terminal():  # there, the editor shows only what is typed from now on
+            message = [*message, ("", inert(draft))]
         try:
             return mend(self.session.prompt(message, default=draft, handle_sigint=False)).strip()
         finally:  # quicker than the editor's own last drawing, which would hold up the request
@@ -6439,6 +6459,7 @@ class Prompt:
             ),
             key_bindings=self.key_bindings(),
             multiline=True,
+            enable_suspend=True,
             prompt_continuation="  ",
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
             bottom_toolbar=lambda: inert(self.status()),
@@ -6584,7 +6605,9 @@ class Repl:
     def switch_model(self, name: str) -> None:
         agent = self.agent
         if not name:
-            if not (self.list_models() or self.settings.configured or agent.model):
+            with self.person.working("Listing models"):
+                self.list_models()
+            if not (self.models or self.settings.configured or agent.model):
                 raise UsageError(self.settings.missing_key())
             usual = [
                 model for provider in self.settings.configured for model in provider.models if model in self.models
@@ -6648,6 +6671,8 @@ class Repl:
             self.say(f"{name:<18} {handler.source}{' (offered after /new)' if later else ''}")
 
     def show_trace(self, _: str) -> None:
+        if self.agent.log:
+            self.terminal.console.print(inert(f"Log: {self.agent.log.path}"), style="dim", soft_wrap=True)
         self.tracer.flush(5)
         if not self.tracer.on:
             self.say("Tracing is off. Set LANGFUSE_PUBLIC_KEY and LANGFUSE_SECRET_KEY to turn it on.")
@@ -6656,8 +6681,6 @@ class Repl:
         else:
             link = f"{self.tracer.url}/project/{self.tracer.project_id()}/traces/{self.tracer.trace_id}"
             self.terminal.console.print(inert(link), soft_wrap=True)
-        if self.agent.log:
-            self.terminal.console.print(inert(f"Log: {self.agent.log.path}"), style="dim", soft_wrap=True)
 
     def retry(self, _: str) -> None:
         if not self.agent.conversation.messages:

@@ -2,7 +2,7 @@
 
 import time
 
-CTRL_A, CTRL_E, CTRL_J, CTRL_O, CTRL_R, CTRL_U = "\x01", "\x05", "\n", "\x0f", "\x12", "\x15"
+CTRL_A, CTRL_E, CTRL_J, CTRL_O, CTRL_R, CTRL_U, CTRL_Z = "\x01", "\x05", "\n", "\x0f", "\x12", "\x15", "\x1a"
 
 
 def pause():

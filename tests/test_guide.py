@@ -265,3 +265,27 @@ def test_one_search_is_enough_when_compaction_has_shortened_the_history(tiny, se
 def test_a_reply_that_goes_round_is_not_waited_for(tiny, server):
     server.script = [Reply("It greets. " * 3000, piece=4, fault="stall")]
     assert tiny.run("-p", "What does greet.py do?").stdout.startswith("It greets.") and len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("task", "moves"),
+    [("Rename greet.py to hi.py", True), ("把greet.py改名为hi.py", True), ("Move the file `greet.py` into lib", True),
+     ("Rename greet.py to hi.py in the README", False), ("Rename greet in greet.py to hi", False),
+     ("How do I rename greet.py to hi.py?", False), ("在 greet.py 移除注释", False)],
+)  # fmt: skip
+def test_a_command_is_asked_for_only_when_the_file_itself_is_to_move(tiny, server, task, moves):
+    tiny.run("-p", task)
+    assert (b"To rename or move greet.py" in server.requests[0].raw) == moves
+
+
+def test_a_copy_does_not_pass_for_a_move(tiny, server):
+    server.script = [
+        f"hi.py:\n{fenced(OLD)}",
+        save("hi.py"),
+        fenced("mv greet.py hi.py", "sh"),
+        run("mv greet.py hi.py"),
+    ]
+    tiny.run("-p", "Rename greet.py to hi.py")
+    assert "To rename or move" in server.requests[2].texts("user")[-1]
+    assert "To rename or move" not in server.requests[4].texts("user")[-1]
+    assert [path.name for path in tiny.work.iterdir()] == ["hi.py"]

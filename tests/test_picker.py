@@ -6,6 +6,7 @@ import threading
 import pytest
 from harness import KEY
 from isolation import in_namespace
+from loopback import Http
 from script import Error, Reply
 from terminal import DOWN, ENTER
 
@@ -98,3 +99,17 @@ def test_a_task_typed_into_the_picker_is_no_model_and_is_kept(onefold, server, t
     repl.submit("")
     server.wait_for_requests(1)
     assert (server.requests[0].model, server.requests[0].texts("user")[-1]) == ("claude-sonnet-4-6", task)
+
+
+def test_what_is_typed_while_the_models_are_listed_is_the_next_draft(onefold, server):
+    gate = threading.Event()
+    server.routes["/v1/models"] = lambda request: gate.wait(30) and Http(200, {"data": [{"id": "house-model"}]})
+    repl = onefold.repl()
+    repl.submit("/model")
+    repl.wait_for("Listing models")
+    repl.send("fix the tests")
+    repl.wait_for("❯ fix the tests")
+    gate.set()
+    repl.wait_for("Number, filter or id")
+    repl.send(ENTER)
+    repl.wait_for("sonnet-4-6 ❯ fix the tests")

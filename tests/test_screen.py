@@ -88,6 +88,15 @@ def test_a_dumb_terminal_gets_plain_lines(onefold, server):
     assert not re.search(rb"\x1b\[[\d;]*[A-Km]", repl.raw)  # no cursor movement, erasing or style
 
 
+def test_a_dumb_terminal_shows_a_draft_that_was_typed_during_the_turn(onefold, server):
+    server.script = [Reply("Late", delay=600)]
+    repl = onefold.repl(env={"TERM": "dumb"})
+    repl.child.waitnoecho()
+    repl.submit("Go")
+    server.wait_for_requests(1)
+    type_until(repl, "next task\x03", "sonnet-4-6 ❯ next task")
+
+
 def test_in_a_pipe_the_answer_is_plain_markdown_and_progress_goes_to_stderr(onefold, server):
     server.script = busy_turn(onefold)
     run = onefold.run(stdin="/help", env={"PYTHONIOENCODING": "utf-8"})

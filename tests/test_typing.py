@@ -1,12 +1,14 @@
 """The prompt in a real terminal: editing, pasting, history, completion and commands."""
 
+import re
+import shlex
 import threading
 
 import pytest
-from keys import CTRL_A, CTRL_E, CTRL_J, CTRL_O, CTRL_R, CTRL_U, pause, type_until
+from keys import CTRL_A, CTRL_E, CTRL_J, CTRL_O, CTRL_R, CTRL_U, CTRL_Z, pause, type_until
 from loopback import Http, wait_until
 from script import bash, call
-from terminal import BACKSPACE, CTRL_C, DOWN, ENTER, ESCAPE, LEFT, TAB, UP
+from terminal import BACKSPACE, CTRL_C, CTRL_D, DOWN, ENTER, ESCAPE, LEFT, TAB, UP, Terminal
 
 
 def send_draft(repl, server):
@@ -68,7 +70,26 @@ def test_ctrl_c_stops_a_command_that_is_busy(onefold, sink):
     repl.submit("/trace")
     assert asked.wait(30)
     repl.send(CTRL_C)
-    assert repl.wait_for_prompt().strip() == "Interrupted"
+    assert re.fullmatch(r"Log: \S+\s*\S*\nInterrupted\n", repl.wait_for_prompt())
+
+
+def test_ctrl_z_suspends_at_the_prompt_but_not_in_a_command(onefold, server, sink):
+    asked, gate, projects = threading.Event(), threading.Event(), sink.routes["/api/public/projects"]
+    sink.routes["/api/public/projects"] = lambda request: asked.set() or (gate.wait(30) and projects)
+    shell = Terminal(["/bin/sh", "-i"], onefold.environment({"TERM": "xterm", "PS1": "shell$ "}), str(onefold.work))
+    onefold.terminals.append(shell)
+    shell.wait_for(r"shell\$")
+    shell.ask(shlex.join(onefold.command([])))
+    shell.ask("First")
+    shell.submit("/trace")
+    assert asked.wait(30)
+    shell.send(CTRL_Z)
+    gate.set()
+    shell.wait_for(r"/traces/(?s:.*)shell\$")  # the prompt gets the key
+    assert shell.child.getecho()
+    shell.ask("fg")
+    assert "Done." in shell.ask("Second")
+    type_until(shell, CTRL_D, "shell$ ")
 
 
 def test_help_lists_every_command_and_key_within_60_columns(onefold, agent):
