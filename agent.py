@@ -4558,6 +4558,7 @@ ILLUSTRATION = re.compile(  # the label of a block that shows how things were, o
     r"|^\W*\w{0,4}(输出|输出结果|运行结果|用法|使用示例|修改前|原代码)(如下)?\W*$"
 )
 SHELL_LANGUAGES, SCRIPTS = ("bash", "sh", "shell", "console", "cmd", "bat", "powershell"), (".sh", ".bat", ".ps1")
+COMMAND = re.compile(r"(\$ )?(mv|cp|rm|mkdir|touch|ls|cat|echo|grep|sed|awk|find|git|python3?|pytest|node) [^\s=<>~]")
 MAX_BLOCKS, MAX_COMPARED = 8, 2000  # of words or lines
 
 
@@ -4578,7 +4579,8 @@ def code_blocks(text: str) -> Iterator[Block]:
             title = re.match(rf"(?:#|//) ?(?:File:? )?(?:{NEW_FILE.pattern}):?\n+", body)
             before = text[: opening.start()].rstrip().rpartition("\n")[2][-300:]
             if (body := body[title.end() :] if title else body).strip():
-                yield Block(title[0] if title else before, opening[3].lower(), body)
+                language = opening[3].lower() or ("sh" if COMMAND.match(body) else "")
+                yield Block(title[0] if title else before, language, body)
 
 
 def likeness(first: str, second: str) -> float:

@@ -289,3 +289,12 @@ def test_a_copy_does_not_pass_for_a_move(tiny, server):
     assert "To rename or move" in server.requests[2].texts("user")[-1]
     assert "To rename or move" not in server.requests[4].texts("user")[-1]
     assert [path.name for path in tiny.work.iterdir()] == ["hi.py"]
+
+
+@pytest.mark.parametrize(
+    ("block", "tool"), [("mv greet.py hi.py", "bash"), ("$ git mv greet.py hi.py", "bash"), ("cat = 'Tom'", "save")]
+)
+def test_a_command_in_a_fence_without_a_language_is_not_taken_for_a_file_s_text(tiny, server, block, tool):
+    server.script = [fenced(block, ""), CANCEL]
+    tiny.run("-p", "Make hi.py from greet.py")
+    assert offered(server.requests[1]) == [tool, "cancel"]
