@@ -4685,32 +4685,43 @@ def drops_lines(old: str, new: str, request: str) -> bool:
     return False
 
 
-def contents_of(text: str) -> tuple[collections.Counter[str], collections.Counter[str], set[str]]:
-    """A text's functions and classes, the settings outside its functions, and the functions that give a result."""
+class Contents(NamedTuple):
+    definitions: collections.Counter[str]
+    settings: collections.Counter[str]  # outside any function
+    returning: set[str]  # the functions that give a result
+
+
+def contents_of(text: str) -> Contents:
     lines = list(zip(text.split("\n"), enclosing(text.split("\n")), strict=True))
     outer = "\n".join(line for line, heads in lines if is_outer(line, heads))
     functions = (name for line, _ in lines for name in DEFINITION.findall(line.strip()) or METHOD.findall(line))
     giving = "\n".join(heads[-1].strip() for line, heads in lines if heads and re.search(r"\b(return|yield) ", line))
     settings = map("".join, SETTING.findall(outer))
-    return collections.Counter(functions), collections.Counter(settings), set(DEFINITION.findall(giving))
+    return Contents(collections.Counter(functions), collections.Counter(settings), set(DEFINITION.findall(giving)))
+
+
+def displaces_a_row(old: str, block: str, request: str) -> bool:
+    """Whether a task that only adds has put its new row in the place of an old one."""
+    rest, additions = ADDITION.subn("", request)
+    if not additions or "import " in old or CHANGE_REQUEST.search(rest) or REMOVAL.search(rest):
+        return False
+    kept, rows = set(re.findall(r"\w+", block)), (set(re.findall(r"\w+", line)) for line in old.split("\n"))
+    return any(row and len(row - kept) >= len(row & kept) for row in rows)
 
 
 def does_harm(old: str, block: str, request: str) -> bool:
     """Whether putting a block in place of this text would lose what the task did not ask to be rid of."""
-    (had, had_set, gave), (has, has_set, gives) = contents_of(old), contents_of(block)
-    request, kept = SURROUNDINGS.sub("", request), set(re.findall(r"\w+", block))
-    rest, additions = ADDITION.subn("", request)
-    if additions and not (had or "import " in old or CHANGE_REQUEST.search(rest) or REMOVAL.search(rest)):
-        rows = (set(re.findall(r"\w+", line)) for line in old.split("\n"))
-        if any(row and len(row - kept) >= len(row & kept) for row in rows):  # a new row took the place of an old one
-            return True
-    if gave & has.keys() - gives and not re.search("(?i)return|返回", request):  # only its opening is given
+    had, has, request = contents_of(old), contents_of(block), SURROUNDINGS.sub("", request)
+    if not had.definitions and displaces_a_row(old, block, request):
         return True
-    removal, lost = REMOVAL.search(request), set(had - has)
+    if (had.returning & has.definitions.keys()) - has.returning and not re.search("(?i)return|返回", request):
+        return True  # only the function's opening is given
+    removal, lost = REMOVAL.search(request), set(had.definitions - has.definitions)
     if not removal:  # unlike a setting, a script's variable is read again, and its name is the model's to choose
         variables = re.findall(r"(?ms)^[ \t]*+(?:const )?([a-z]\w*) :?= (?=.*?[(\[{ ]\1\b(?! =))", old[:20_000])
-        lost |= (had_set - has_set).keys() - variables
-    may_go = removal or ((has - had or has_set - had_set) and RENAMING.search(request))
+        lost |= (had.settings - has.settings).keys() - variables
+    gained = has.definitions - had.definitions or has.settings - had.settings
+    may_go = removal or (gained and RENAMING.search(request))
     return not all(may_go and mentions(request, name) for name in lost) or drops_lines(old, block, request)
 
 
@@ -4894,9 +4905,8 @@ class Guide:
     def move_hint(self) -> str:
         """While a file that the task wants elsewhere is still there. A code block can only make a copy of it."""
         for name in file_names(self.request) if self.may_save else ():
-            if re.search(MOVE_REQUEST.format(re.escape(name)), self.request) and os.path.isfile(
-                workspace.workdir / name
-            ):
+            asked = re.search(MOVE_REQUEST.format(re.escape(name)), self.request)
+            if asked and os.path.isfile(workspace.workdir / name):
                 return FOR_A_MOVE.format(name=name)
         return ""
 
@@ -4988,7 +4998,6 @@ class Guide:
             self.offered += [simple_tool("save", f"saves your code as {' and '.join(self.saves)}", paths=paths)]
         elif commands:
             self.offered += [simple_tool("bash", "runs a shell command", command={"type": "string"})]
-            self.tried.update(commands)
         elif unread:
             self.offered += [simple_tool("read_file", "shows you a file", path={"enum": unread})]
         if self.offered:
@@ -5003,6 +5012,7 @@ class Guide:
                 paths = [paths] if isinstance(paths := call["arguments"]["paths"], str) else paths
                 return [save for path, saves in self.saves.items() if path in paths for save in saves]
             if any(call["name"] == listed["name"] for listed in self.offered[:-1]):
+                self.tried.add(str(call["arguments"].get("command")))
                 return [{"name": call["name"], "arguments": call["arguments"]}]
         return []
 

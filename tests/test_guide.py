@@ -110,6 +110,13 @@ def test_a_draft_s_command_is_neither_run_nor_put_into_the_model_s_mouth(tiny, s
     assert sorted(path.name for path in tiny.work.iterdir()) == ["called", "greet.py"]
 
 
+def test_a_draft_s_second_command_can_follow_but_the_first_is_not_offered_again(tiny, server):
+    draft = f"{fenced('touch one', 'bash')}\n{fenced('touch two', 'bash')}"
+    server.script = [draft, run("touch one"), draft, run("touch two"), draft, "Never asked for."]
+    assert tiny.run("-p", "Make two files").stdout == f"{draft}\n"
+    assert (tiny.work / "two").exists() and len(server.requests) == 5
+
+
 def test_a_question_changes_nothing_and_the_next_task_may(tiny, server):
     server.script = [fenced(command := "cat greet.py; rm greet.py", "bash"), run(command), fenced(NEW)]
     repl = tiny.repl()
