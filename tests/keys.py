@@ -13,4 +13,4 @@ def pause():
 def type_until(repl, keys, ending):
     """Press keys, and wait until the text left of the cursor has this ending."""
     repl.send(keys)
-    repl.wait_until(lambda: repl.cursor_line.endswith(ending), f"a line that ends in {ending!r}")
+    repl.wait_until(lambda: repl.drawn and repl.cursor_line.endswith(ending), f"a line that ends in {ending!r}")

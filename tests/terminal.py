@@ -131,6 +131,11 @@ class Terminal:
         with self.changed:
             return self.screen.line(self.screen.cursor.y, self.screen.cursor.x)
 
+    @property
+    def drawn(self):
+        """Output can arrive in the middle of a frame. The line editor hides the cursor until it is back in place."""
+        return not self.screen.cursor.hidden
+
     def wait_until(self, condition, what="the condition", timeout=30):
         with self.changed:
             self.changed.wait_for(lambda: self.ended or condition(), timeout)
@@ -147,10 +152,11 @@ class Terminal:
         """Wait for an empty prompt below the last submitted input, and return the text between the two."""
         with self.changed:
             self.wait_until(lambda: self.dumb or EDITOR_READY in self.raw, "the line editor", timeout)
-            self.wait_until(
-                lambda: self.row > self.submitted and re.search(self.prompt, self.cursor_line), "the prompt", timeout
-            )
+            self.wait_until(lambda: self.row > self.submitted and self.at_prompt(), "the prompt", timeout)
             return "\n".join(self.lines[self.mark : self.row])
+
+    def at_prompt(self):
+        return self.drawn and re.search(self.prompt, self.cursor_line)
 
     def send(self, keys):
         data = keys.encode(self.encoding) if isinstance(keys, str) else keys
@@ -165,7 +171,7 @@ class Terminal:
         self.send(text)
         tail = "".join(text.split())[-8:]
         with self.changed:
-            self.wait_until(lambda: self.before_cursor().endswith(tail), f"the echo of {text!r}")
+            self.wait_until(lambda: self.drawn and self.before_cursor().endswith(tail), f"the echo of {text!r}")
             self.submitted, self.mark = self.row, self.row + 1
         self.send(ENTER)
 
@@ -180,8 +186,9 @@ class Terminal:
         """Answer the picker, and wait for the prompt. The list folds away, so the prompt is above the answer."""
         self.wait_for("Number, filter or id")
         self.submit(text)
-        self.wait_until(lambda: re.search(self.prompt, self.cursor_line), "the prompt")
-        self.submitted, self.mark = self.row - 1, self.row
+        with self.changed:
+            self.wait_until(self.at_prompt, "the prompt")
+            self.submitted, self.mark = self.row - 1, self.row
 
     def resize(self, columns, rows):
         with self.changed:
