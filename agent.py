@@ -692,6 +692,11 @@ def git(folder: Path, *arguments: str, given: bytes = b"") -> bytes | None:
     return None if done.returncode else done.stdout
 
 
+def ignored_by_git(folder: Path, names: Collection[str]) -> set[str]:
+    ignored = git(folder, "check-ignore", "-z", "--stdin", given=os.fsencode("\0".join(names))) if names else None
+    return set(os.fsdecode(ignored or b"").split("\0")) - {""}
+
+
 def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
     import platformdirs
 
@@ -3056,8 +3061,7 @@ def lost_by_deleting(folder: Path, targets: list[str]) -> str:
     if (names and snapshots.too_many) or any(snapshots.index[name][1] is None for name in doomed):
         return "deletes files that undo does not cover"
     data = [name for name in doomed if not name.endswith(DISPOSABLE)] if "" not in names else []
-    ignored = data and git(workspace.workdir, "check-ignore", "-z", "--stdin", given=os.fsencode("\0".join(data)))
-    return "deletes data that git ignores" if ignored else ""
+    return "deletes data that git ignores" if ignored_by_git(workspace.workdir, data) else ""
 
 
 def danger_of_command(command: str) -> str:
@@ -4476,8 +4480,8 @@ def related_files(task: str) -> list[str]:
         if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_NAMED_FILE_BYTES and "/." not in f"/{name}":
             with contextlib.suppress(ToolError, OSError):
                 texts[name] = TextFile.load(workspace.resolve(name), name).text
-    ignored = git(workspace.workdir, "check-ignore", "-z", "--stdin", given=os.fsencode("\0".join(texts))) or b""
-    private = {*os.fsdecode(ignored).split("\0"), *(name for name in texts if UNSHOWN.search(f"{name} {texts[name]}"))}
+    private = {name for name, text in texts.items() if UNSHOWN.search(f"{name} {text}")}
+    private |= ignored_by_git(workspace.workdir, texts)
     named = [name for name in texts if Path(name).name in task]
     asked, referred = words_of(task), words_of(" ".join(texts[name] for name in named))
     hits = {name: asked & words_of(f"{name} {text}") | referred & {Path(name).stem} for name, text in texts.items()}

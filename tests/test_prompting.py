@@ -127,3 +127,12 @@ def test_only_a_local_model_is_shown_related_files_and_never_secret_ones(local, 
 def test_code_in_an_answer_does_not_cost_a_local_model_its_tools(local, server):
     server.script = [answer := "It looks odd:\n```python\nreturn 'helo'\n```"]
     assert local.run("-p", "Look over greet.py").stdout == f"{answer}\n" and len(server.requests) == 1
+
+
+def test_a_related_file_that_git_ignores_is_not_shown(local, server):
+    local.git("init", "-q")
+    local.write(".gitignore", "own.txt\n")
+    local.write("own.txt", "jinja2 is my own business\n")
+    local.write("pins.txt", "jinja2==3.0\n")
+    local.run("-p", "Why do we need jinja2?")
+    assert b"jinja2==3.0" in server.requests[0].raw and b"my own business" not in server.requests[0].raw

@@ -18,6 +18,13 @@ def send_draft(repl, server):
     return server.requests[-1].texts("user")[-1]
 
 
+def hold_up_trace(sink):
+    """Keep /trace busy. Gives an event that is set once it waits, and one that lets it go on."""
+    asked, gate, projects = threading.Event(), threading.Event(), sink.routes["/api/public/projects"]
+    sink.routes["/api/public/projects"] = lambda request: asked.set() or (gate.wait() and projects)
+    return asked, gate
+
+
 def test_an_empty_line_and_a_mistyped_command_reach_no_model(onefold, server):
     repl = onefold.repl()
     repl.send(ENTER)
@@ -49,8 +56,7 @@ def test_the_provider_is_reached_before_the_first_task_and_its_answer_does_not_m
 
 
 def test_a_task_typed_while_a_command_is_busy_is_sent_and_shown_once(onefold, server, sink):
-    asked, gate, projects = threading.Event(), threading.Event(), sink.routes["/api/public/projects"]
-    sink.routes["/api/public/projects"] = lambda request: asked.set() or (gate.wait(30) and projects)
+    asked, gate = hold_up_trace(sink)
     repl = onefold.repl()
     repl.ask("First")
     repl.submit("/trace")
@@ -63,8 +69,7 @@ def test_a_task_typed_while_a_command_is_busy_is_sent_and_shown_once(onefold, se
 
 
 def test_ctrl_c_stops_a_command_that_is_busy(onefold, sink):
-    asked = threading.Event()
-    sink.routes["/api/public/projects"] = lambda request: asked.set() or sink.closed.wait()
+    asked, _ = hold_up_trace(sink)
     repl = onefold.repl()
     repl.ask("First")
     repl.submit("/trace")
@@ -74,8 +79,7 @@ def test_ctrl_c_stops_a_command_that_is_busy(onefold, sink):
 
 
 def test_ctrl_z_suspends_at_the_prompt_but_not_in_a_command(onefold, server, sink):
-    asked, gate, projects = threading.Event(), threading.Event(), sink.routes["/api/public/projects"]
-    sink.routes["/api/public/projects"] = lambda request: asked.set() or (gate.wait(30) and projects)
+    asked, gate = hold_up_trace(sink)
     shell = Terminal(["/bin/sh", "-i"], onefold.environment({"TERM": "xterm", "PS1": "shell$ "}), str(onefold.work))
     onefold.terminals.append(shell)
     shell.wait_for(r"shell\$")
