@@ -60,7 +60,7 @@ def wire_env(wire, server):
 def install(source, folder):
     """Copy the program away from any .env in the checkout, compiled and with a launcher, as an installer would."""
     folder.mkdir(parents=True, exist_ok=True)
-    program = Path(shutil.copy(source, folder / "agent.py"))
+    program = source.copy(folder / "agent.py", preserve_metadata=True)
     py_compile.compile(str(program), doraise=True)
     (folder / "launcher.py").write_text(LAUNCHER)
     return program
@@ -168,9 +168,9 @@ class Onefold:
             return False
         if not nobody_can_run_python():
             pytest.skip("an ordinary user cannot run this Python")
-        for parent, folders, files in os.walk(self.base):
+        for parent, folders, files in self.base.walk():
             for name in folders + files:
-                os.lchown(Path(parent, name), NOBODY, NOBODY)
+                os.lchown(parent / name, NOBODY, NOBODY)
         return True
 
     def start(self, *args, env=None, wire=None, cwd=None, user=False, script=False, **popen):

@@ -18,9 +18,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+lazy import fcntl
 
 WINDOWS = sys.platform == "win32"
-CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 SIOCSIFFLAGS, IFF_UP = 0x8914, 0x1
 CAPABILITY_VERSION_3 = 0x20080522
 # What the system needs to start a program at all.
@@ -28,6 +28,7 @@ SYSTEM = ("LD_LIBRARY_PATH",)
 if WINDOWS:
     SYSTEM = ("PATH", "PATHEXT", "COMSPEC", "SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "TEMP", "TMP", "USERNAME", "OS")
     SYSTEM += ("PROGRAMFILES", "PROCESSOR_ARCHITECTURE")
+    SYSTEM += ("PYTHONUTF8",)  # wine.sh sets it, so that a rig on 3.14 has the default of 3.15
     SYSTEM += tuple(name for name in os.environ if name.startswith("WINE"))  # Wine finds its own DLLs by these
 DEAD_PROXY = {
     **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), "http://127.0.0.1:9"),
@@ -45,8 +46,8 @@ def scratch_folder():
 def remove(folder):
     """Delete a scratch folder, whatever permissions a test left in it."""
     shutil.rmtree(folder, ignore_errors=True)
-    for parent, folders, files in os.walk(folder):
-        for path in (Path(parent, name) for name in folders + files):
+    for parent, folders, files in folder.walk():
+        for path in (parent / name for name in folders + files):
             with contextlib.suppress(OSError):
                 if not path.is_symlink():
                     path.chmod(stat.S_IRWXU)
@@ -83,18 +84,15 @@ def in_namespace():
 
 def enter_namespace():
     """Move into a new network namespace with loopback up. An ordinary user gets there by a user namespace."""
-    import fcntl
-
-    libc, uid, gid = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()
-    if libc.unshare(CLONE_NEWNET | (CLONE_NEWUSER if uid else 0)):
-        raise OSError(ctypes.get_errno(), "unshare")
+    uid, gid = os.geteuid(), os.getegid()
+    os.unshare(os.CLONE_NEWNET | (os.CLONE_NEWUSER if uid else 0))
     if uid:
         for name, text in {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}.items():
             Path("/proc/self", name).write_text(text)
     with socket.socket() as control:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
     if uid:  # a new user namespace grants every capability, which would void tests of file permissions
-        libc.capset(struct.pack("Ii", CAPABILITY_VERSION_3, 0), bytes(24))
+        ctypes.CDLL(None).capset(struct.pack("Ii", CAPABILITY_VERSION_3, 0), bytes(24))
     os.environ["ONEFOLD_TEST_NAMESPACE"] = current_namespace()
 
 

@@ -20,6 +20,7 @@ import threading
 import warnings
 
 import pyte
+lazy import pexpect  # its spawn does not exist on Windows
 
 ENTER, TAB, ESCAPE, BACKSPACE, CTRL_C, CTRL_D = "\r", "\t", "\x1b", "\x7f", "\x03", "\x04"
 UP, DOWN, RIGHT, LEFT = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[D"
@@ -62,8 +63,6 @@ class Screen(pyte.Screen):
 
 class Terminal:
     def __init__(self, command, env, cwd, columns=100, rows=30, preexec=None, encoding="utf-8"):
-        import pexpect  # its spawn does not exist on Windows
-
         self.encoding = encoding  # of keys and output
         self.prompt = PROMPT if encoding == "utf-8" else PLAIN_PROMPT
         self.dumb = env.get("TERM") == "dumb"

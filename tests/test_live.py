@@ -7,7 +7,6 @@ import contextlib
 import functools
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -50,7 +49,7 @@ def ollama():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"http://127.0.0.1:{free.getsockname()[1]}"
     options = {"env": clean_environment(home) | {"OLLAMA_HOST": address}, "cwd": home}
-    shutil.copy(MODEL_FILES / "Modelfile", home)
+    (MODEL_FILES / "Modelfile").copy_into(home)
     (home / "model.gguf").symlink_to((FOLDER / "model.gguf").resolve())
     with running([program, "serve"], stdout=subprocess.DEVNULL, **options):
         while subprocess.run([program, "list"], capture_output=True, check=False, **options).returncode:

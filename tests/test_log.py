@@ -6,12 +6,12 @@ ONEFOLD_TEST_KILLS=200 sets how often the agent is killed.
 import json
 import os
 import random
-import shutil
 import stat
 import sys
 import threading
 import time
 from pathlib import Path
+lazy import resource
 
 import pytest
 from harness import MODELS, finish
@@ -81,7 +81,7 @@ def test_a_version_1_log_opens_whole(onefold, server, agent, wire):
     events = [agent.to_json(event) for event in agent.read_log(VERSION_1)]
     assert [{key: event[key] for key in record} for event, record in zip(events, written, strict=True)] == written
     onefold.run("-p", "Make the folder")
-    shutil.copy(VERSION_1, logs(onefold)[0])
+    VERSION_1.copy(logs(onefold)[0])
     assert onefold.run("-p", "And now?", "--continue").code == 0
     text = server.requests[-1].text
     assert "the port is 8123" in text and "你好" in text and "A turn to undo" not in text
@@ -120,8 +120,6 @@ def test_a_log_folds_with_any_one_line_missing(agent):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_a_full_disk_gives_one_warning_and_the_log_catches_up(onefold, server):
-    import resource
-
     def leave_room(room):
         limit = logs(onefold)[0].stat().st_size + room
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))

@@ -1,6 +1,5 @@
 """What a turn looks like: streaming Markdown, tool lines, inert escape codes, sizes, colours and pipes."""
 
-import contextlib
 import io
 import re
 import threading
@@ -210,8 +209,7 @@ def test_a_turn_that_starts_while_the_screen_is_loading_draws_on_the_same_consol
 
     class Slow(io.StringIO):
         def isatty(self):
-            with contextlib.suppress(threading.BrokenBarrierError):  # Python 3.11 lets only one in at a time
-                both_loading.wait(1)
+            both_loading.wait(30)
             return True
 
     terminal = agent.Terminal(Slow())

@@ -41,7 +41,10 @@ def test_importing_loads_only_the_standard_library_and_changes_nothing(onefold):
 def test_inline_metadata_equals_pyproject():
     block = re.search(r"(?ms)^# /// script\n(.*?)^# ///$", TEXT)[1]
     project = tomllib.loads(SOURCE.with_name("pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert tomllib.loads(re.sub(r"(?m)^# ?", "", block)) == {n: project[n] for n in ("requires-python", "dependencies")}
+    inline = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
+    assert inline.pop("tool") == {"uv": {"no-build": True}}
+    assert inline == {name: project[name] for name in ("requires-python", "dependencies")}
+    assert inline["requires-python"] == ">=" + SOURCE.with_name(".python-version").read_text().strip()
 
 
 def test_the_module_docstring_lists_the_sections(agent):
@@ -52,6 +55,8 @@ def global_names(statement):
     """The module's names that a top-level statement defines, and those that it uses."""
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         defined = {statement.name}
+    elif isinstance(statement, ast.TypeAlias):
+        defined = {statement.name.id}
     else:
         targets = getattr(statement, "targets", [getattr(statement, "target", ast.Pass())])
         defined = {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
@@ -68,6 +73,14 @@ def test_each_section_uses_only_names_from_above():
     home = {name: section for section, defined, _ in statements for name in defined}
     assert home["agent_loop"] > home["dispatch"] > home["Settings"]
     assert [(section, name) for section, _, used in statements for name in used if home.get(name, 0) > section] == []
+
+
+def test_no_built_in_tool_has_a_reference_in_its_schema(onefold, server):
+    """A `type` alias in a signature would make one, and some providers refuse a property with no type."""
+    onefold.run("-p", "Say hi")
+    tools = server.requests[0].tools
+    assert tools["bash"]["input_schema"]["properties"]["access"]["enum"] == ["sandbox", "network", "outside"]
+    assert "$ref" not in json.dumps(tools)
 
 
 def test_the_first_request_is_small(onefold, server, wire):

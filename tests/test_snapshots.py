@@ -51,14 +51,13 @@ def act(root, steps):
 
 
 def picture(root):
-    paths = [os.path.join(parent, name) for parent, folders, files in os.walk(root) for name in folders + files]
+    paths = [parent / name for parent, folders, files in root.walk() for name in folders + files]
     found = {}
     for path in paths:
-        mode = os.lstat(path).st_mode
+        mode = path.lstat().st_mode
         found[path] = [oct(mode), os.readlink(path) if stat.S_ISLNK(mode) else None]
         if stat.S_ISREG(mode):
-            with open(path, "rb") as file:
-                found[path].append(file.read())
+            found[path].append(path.read_bytes())
     return found
 
 

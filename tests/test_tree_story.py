@@ -30,7 +30,7 @@ def gbk_locale(tmp_path_factory):
     command = ["localedef", "-i", "C", "-f", "GBK", folder / "zh_CN.GBK"]
     if not shutil.which("localedef") or subprocess.run(command, capture_output=True, check=False).returncode > 1:
         pytest.skip("needs localedef and its GBK character map")
-    return {"LOCPATH": folder, "LANG": "zh_CN.GBK", "PYTHONUTF8": "0"}
+    return {"LOCPATH": folder, "LANG": "zh_CN.GBK"}
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """What differs on Windows. tests/wine.sh runs these on Linux, with code page 936."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -42,8 +43,6 @@ def cmd(onefold):
 
 @pytest.fixture
 def chinese_console():
-    import ctypes
-
     if ctypes.windll.kernel32.GetOEMCP() != 936:
         pytest.skip("needs code page 936")
 

@@ -17,6 +17,7 @@ import json
 from dataclasses import dataclass
 
 from loopback import Http, Site
+lazy from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 EXPORT_PATH = "/api/public/otel/v1/traces"
 PUBLIC_KEY = "pk-lf-dummy-0123456789"
@@ -41,7 +42,7 @@ class Span:
         value = self.attributes.get(f"langfuse.observation.{name}")
         try:
             return json.loads(value)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return value
 
     type = property(lambda self: self.field("type"))
@@ -62,8 +63,6 @@ def plain(value):
 
 def decode(payload):
     # Imported here so that the benchmark can use the sink without protobuf.
-    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
     for resource in ExportTraceServiceRequest.FromString(payload).resource_spans:
         for group in resource.scope_spans:
             for span in group.spans:

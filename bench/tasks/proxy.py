@@ -69,7 +69,7 @@ class Proxy(socketserver.ThreadingUnixStreamServer):
         self.failure: str | None = None  # the model's server failed, so the run says nothing about the agent
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator["Proxy"]:
+    def serving(self) -> Iterator[Proxy]:
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield self

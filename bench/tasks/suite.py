@@ -6,7 +6,6 @@ give nothing away.
 """
 
 import json
-import shutil
 import tempfile
 import tomllib
 from collections.abc import Iterator
@@ -41,7 +40,7 @@ class Task:
 
     def judge(self, sandbox: Sandbox, answer: str) -> tuple[bool, str]:
         """Whether the task is solved, and what its check printed."""
-        shutil.copy(HERE / "checker.py", sandbox.support)
+        (HERE / "checker.py").copy_into(sandbox.support)
         given = {"check": self.check, "answer": answer, "before": self.files}
         write_files(sandbox.support, {"check.json": json.dumps(given)})
         # Bytecode left by the agent can look current after a quick edit that keeps a file's size.

@@ -1,6 +1,5 @@
 """One agent's attempt at one task."""
 
-import shutil
 import subprocess
 import tempfile
 import time
@@ -39,7 +38,7 @@ def launch(agent: Agent, task: Task, sandbox: Sandbox, proxy: Proxy) -> tuple[st
     """How the agent ended, its stdout and its stderr."""
     write_files(sandbox.home, agent.home_files)
     write_files(sandbox.support, agent.support_files)
-    shutil.copy(Path(__file__).with_name("relay.py"), sandbox.support)
+    Path(__file__).with_name("relay.py").copy_into(sandbox.support)
     command = ["python3", f"{SUPPORT}/relay.py", f"{SUPPORT}/proxy.sock", str(PORT), *agent.command, task.prompt]
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         with sandbox.start(command, env=agent.env, readable=agent.readable, stdout=stdout, stderr=stderr) as process:
