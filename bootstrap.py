@@ -1,71 +1,115 @@
-"""Set Onefold up in .venv, then run it. Needs only Python 3.11 or later and pip.
+"""Set Onefold up in .venv, then run it. Needs only Python 3.9 or later and pip.
 
-    python bootstrap.py [AGENT ARGUMENTS]
-    python bootstrap.py --test [PYTEST ARGUMENTS]
+    python3 bootstrap.py [AGENT ARGUMENTS]
+    python3 bootstrap.py --test [PYTEST ARGUMENTS]
 
-The environment uses Python 3.15, on which Onefold starts fastest, if uv can find or download it.
+Onefold itself runs on Python 3.15, which uv finds or downloads. This script alone must also run on 3.9.
 """
 
 import hashlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Optional, Union
 
 PROJECT = Path(__file__).resolve().parent
 ENVIRONMENT = Path(os.environ.get("ONEFOLD_VENV") or PROJECT / ".venv").resolve()
 PROGRAMS = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin")
+PYTHON = PROGRAMS / ("python.exe" if sys.platform == "win32" else "python")
+INSTALLER = ENVIRONMENT / "installer"
+VENV_SETTINGS = ENVIRONMENT / "pyvenv.cfg"
 WANTED_PYTHON = os.environ.get("ONEFOLD_PYTHON") or "3.15"
+IS_NEW_ENOUGH = ("-c", "import sys; sys.exit(sys.version_info < (3, 15))")
+WHEELS_ONLY = ("--only-binary", ":all:")  # a machine with no wheel of the newest release gets an older one
 
 
-def succeeds(*command: str | Path, quiet: bool = False, env: dict[str, str] | None = None) -> bool:
+def succeeds(*command: Union[str, Path], quiet: bool = False, env: Optional[dict[str, str]] = None) -> bool:
     output = subprocess.DEVNULL if quiet else sys.stderr
     return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env).returncode == 0
 
 
 def installer() -> Path:
     """uv, in a folder of its own, so that nothing goes into the system's Python."""
-    folder = ENVIRONMENT / "installer"
-    if not any(folder.glob("*/uv*")) and not succeeds(sys.executable, "-m", "pip", "install", "-q", "-t", folder, "uv"):
-        sys.exit("pip could not install uv. Check the network, and your package mirror.")
-    return next(path for path in folder.glob("*/uv*") if path.stem == "uv" and path.is_file())
+    install = (sys.executable, "-m", "pip", "install", "-qq", *WHEELS_ONLY, "--target", INSTALLER, "uv")
+    if not any(INSTALLER.glob("*/uv*")) and not succeeds(*install):
+        sys.exit("pip could not install uv. Check that pip is installed, the network, and your package mirror.")
+    return next(path for path in INSTALLER.glob("*/uv*") if path.stem == "uv" and path.is_file())
 
 
 def uv_environment() -> dict[str, str]:
-    """uv does not read pip's settings, where a package mirror usually is."""
+    """uv does not read pip's settings, where a package mirror usually is, and looks for Pythons on the PATH."""
     asked = subprocess.run([sys.executable, "-m", "pip", "config", "get", "global.index-url"], capture_output=True)
     mirror = os.environ.get("PIP_INDEX_URL") or asked.stdout.decode().strip()
-    return ({"UV_DEFAULT_INDEX": mirror} if mirror else {}) | dict(os.environ)
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    return ({"UV_DEFAULT_INDEX": mirror} if mirror else {}) | dict(os.environ) | {"PATH": path}
+
+
+def is_ours_to_replace() -> bool:
+    """Whether the folder holds no environment yet, or one that this script made."""
+    if not VENV_SETTINGS.is_file():
+        return not PROGRAMS.exists()
+    return INSTALLER.is_dir() and b"\nuv = " in VENV_SETTINGS.read_bytes()
+
+
+def require_python(uv: Path, env: dict[str, str]) -> None:
+    """Have uv find the wanted Python, or download it."""
+    run = (uv, "run", "--no-project", "--isolated", "--python", WANTED_PYTHON, "python")
+    if succeeds(*run, *IS_NEW_ENOUGH, quiet=True, env=env):
+        return
+    if os.environ.get("ONEFOLD_PYTHON"):
+        sys.exit(f"Onefold needs Python 3.15, and ONEFOLD_PYTHON={WANTED_PYTHON} is older or missing: unset it.")
+    sys.exit("Onefold needs Python 3.15, and uv could not download it: install it, or set UV_PYTHON_INSTALL_MIRROR.")
+
+
+def create_environment(env: dict[str, str]) -> None:
+    """An environment on an older Python is replaced, but not before the new Python is there."""
+    if not is_ours_to_replace():
+        sys.exit(f"Onefold needs Python 3.15, but {ENVIRONMENT} has another: remove it, or set ONEFOLD_VENV elsewhere.")
+    uv = installer()
+    require_python(uv, env)
+    if VENV_SETTINGS.is_file():
+        print("Rebuilding it on Python 3.15. Libraries that you added must be installed again.", file=sys.stderr)
+        for stamp in ENVIRONMENT.glob("installed-*"):
+            stamp.unlink()
+        for folder in (PROGRAMS, ENVIRONMENT / ("Lib" if sys.platform == "win32" else "lib")):
+            if folder.exists():
+                shutil.rmtree(folder)
+    create = (uv, "venv", "-q", "--no-project", "--allow-existing", "--python", WANTED_PYTHON, ENVIRONMENT)
+    if not succeeds(*create, env=env):
+        sys.exit(f"Could not create {ENVIRONMENT}.")
+
+
+def install_libraries(extras: str, env: dict[str, str]) -> None:
+    options = ("-q", "--upgrade", "--compile-bytecode", *WHEELS_ONLY, "--python", PYTHON)
+    install = (installer(), "pip", "install", *options, "--editable")
+    # The embedded model has no build for some machines, and everything else works without it.
+    if succeeds(*install, f"{PROJECT}[{extras},local]", quiet=True, env=env):
+        return
+    if not succeeds(*install, f"{PROJECT}[{extras}]", env=env):
+        sys.exit("The libraries could not be installed; the reason is above.")
 
 
 def set_up(extras: str) -> None:
     stamp = ENVIRONMENT / f"installed-{extras}"
     wanted = hashlib.sha256((PROJECT / "pyproject.toml").read_bytes() + bytes(PROJECT)).hexdigest()
-    if stamp.is_file() and stamp.read_text() == wanted:
+    if PYTHON.exists() and stamp.is_file() and stamp.read_text() == wanted:
         return
     print(f"Setting up {ENVIRONMENT}. This happens once.", file=sys.stderr)
-    uv, env = installer(), uv_environment()
-    create = (uv, "venv", "-q", "--no-project", "--allow-existing", ENVIRONMENT, "--python")
-    if not any(PROGRAMS.glob("python*")):
-        hurried = env | {"UV_HTTP_RETRIES": "0", "UV_HTTP_TIMEOUT": "15"}
-        if not (succeeds(*create, WANTED_PYTHON, quiet=True, env=hurried) or succeeds(*create, sys.executable)):
-            sys.exit(f"Could not create {ENVIRONMENT}.")
-    install = (uv, "pip", "install", "-q", "--compile-bytecode", "--python", ENVIRONMENT, "--editable")
-    # The embedded model has no build for some machines, and everything else works without it.
-    with_local = (*install, f"{PROJECT}[{extras},local]", "--only-binary", "xllamacpp")
-    if not (succeeds(*with_local, quiet=True, env=env) or succeeds(*install, f"{PROJECT}[{extras}]", env=env)):
-        sys.exit("The libraries could not be installed; the reason is above.")
+    env = uv_environment()
+    if not (PYTHON.exists() and succeeds(PYTHON, *IS_NEW_ENOUGH, quiet=True)):
+        create_environment(env)
+    install_libraries(extras, env)
     stamp.write_text(wanted)
 
 
 def main() -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("Onefold needs Python 3.11 or later.")
     if sys.argv[1:2] == ["--test"]:
         set_up("mcp,test")
         os.chdir(PROJECT)
-        command = [str(PROGRAMS / "python"), "-m", "pytest", "-q", "-n", "auto", *sys.argv[2:]]
+        command = [str(PYTHON), "-m", "pytest", "-q", "-n", "auto", *sys.argv[2:]]
     else:
         set_up("mcp")
         command = [str(PROGRAMS / "onefold"), *sys.argv[1:]]
@@ -76,4 +120,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except OSError as error:
+        sys.exit(f"Set-up failed: {error}")
