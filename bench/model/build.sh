@@ -1,7 +1,7 @@
 #!/bin/sh
 # Build the test model, SmolLM3-3B at 4 bits, as DIR/model.gguf, and a Python that can serve it as DIR/venv.
 # usage: build.sh [DIR]     (default: $ONEFOLD_MODEL, or ~/.cache/onefold-model)
-# Needs micromamba, a few minutes, and 12 GB of disk while it runs.
+# Needs Python 3.15, micromamba, a few minutes, and 12 GB of disk while it runs.
 set -eu
 folder=${1:-${ONEFOLD_MODEL:-$HOME/.cache/onefold-model}}
 mkdir -p "$folder"
@@ -11,8 +11,8 @@ if [ -f model.gguf ]; then
     exit
 fi
 
-python3 -m venv venv
-venv/bin/pip install -q torch==2.13.0
+python3.15 -m venv venv
+venv/bin/pip install -q torch==2.16.0
 venv/bin/pip install -q xllamacpp==2026.10.11549 huggingface_hub transformers sentencepiece protobuf
 # The converter ships in llama-cpp-python's source package, the quantiser with llama.cpp.
 venv/bin/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38

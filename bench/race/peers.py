@@ -53,12 +53,6 @@ def node_program(name):
     return f"{ROOT}/{name}/node_modules/.bin/{name}"
 
 
-def onefold(folder):
-    """Onefold as installed, with its sandbox, log and tracing on."""
-    command = [f"{ROOT}/{folder}/bin/onefold", "--max-steps", "500"]
-    return Peer(command, ["-p"], "❯", {**ANTHROPIC, "MODEL_ID": MODEL}, traces=True)
-
-
 PEERS = {
     "pi": Peer(
         [node_program("pi"), "--model", f"anthropic/{MODEL}"],
@@ -78,6 +72,11 @@ PEERS = {
         [node_program("codex")], ["exec"], "›", {"OPENAI_API_KEY": KEY}, {".codex/config.toml": CODEX_CONFIG}
     ),
     "sdk": Peer([f"{ROOT}/sdk/bin/python", f"{HERE}/sdk_loop.py"], [], "you>", ANTHROPIC, traces=True),
-    "onefold": onefold("onefold"),
-    "onefold-315": onefold("onefold-315"),
+    "onefold": Peer(  # as installed, with its sandbox, log and tracing on
+        [f"{ROOT}/onefold/bin/onefold", "--max-steps", "500"],
+        ["-p"],
+        "❯",
+        {**ANTHROPIC, "MODEL_ID": MODEL},
+        traces=True,
+    ),
 }

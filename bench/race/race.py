@@ -3,7 +3,7 @@
     bench/race/install.sh
     ~/.cache/onefold-peers/tools/bin/python bench/race/race.py [AGENT...] [--runs 5]
 
-Prints medians, and Onefold's ratios against its targets. The agents take turns in every round, so that they share
+Prints medians, and Onefold's ratios to the best peer. The agents take turns in every round, so that they share
 any drift in the machine's load. Only ratios from one run mean anything.
 """
 
@@ -38,28 +38,7 @@ FIGURES = {
     "late_memory": ("Peak MB, 200 steps", ".0f"),
     "bytes": ("First request, bytes", ",.0f"),
 }
-BEST = ("pi", "claude", "codex")
-# figure: (factor, the agents whose lowest figure it multiplies), or (a fixed limit, no agents)
-TARGETS = {
-    "onefold-315": {
-        "prompt": (0.8, BEST),
-        "first": (0.7, ("pi",)),
-        "step": (0.6, BEST),
-        "late": (0.6, BEST),
-        "memory": (0.6, BEST),
-        "late_memory": (0.6, BEST),
-        "bytes": (3400, ()),
-    },
-    "onefold": {
-        "prompt": (1.0, BEST),
-        "first": (0.8, ("sdk",)),
-        "step": (0.75, BEST),
-        "late": (0.75, BEST),
-        "memory": (0.9, BEST),
-        "late_memory": (0.9, BEST),
-        "bytes": (3400, ()),
-    },
-}
+RIVALS = ("pi", "claude", "codex")
 
 
 def measure(names, stages, runs, scratch):
@@ -93,19 +72,12 @@ def figure_rows(medians):
         yield [name, *(format(row[figure], form) if figure in row else "-" for figure, (_, form) in FIGURES.items())]
 
 
-def target_rows(medians):
-    """A row for each target whose agents were all measured."""
-    for name, targets in TARGETS.items():
-        for figure, (limit, rivals) in targets.items():
-            if any(figure not in medians.get(agent, {}) for agent in (name, *rivals)):
-                continue
-            value = medians[name][figure]
-            shown, target = f"{value:,.0f}", f"{limit:,}"
-            if rivals:
-                rival = min(rivals, key=lambda agent: medians[agent][figure])
-                value /= medians[rival][figure]
-                shown, target = f"{value:.2f} x {rival}", f"{limit} x"
-            yield [name, FIGURES[figure][0], shown, target, "yes" if value <= limit else "no"]
+def ratio_rows(medians):
+    """Onefold against the best peer, for each figure that it and all the peers have."""
+    for figure, (heading, _) in FIGURES.items():
+        if all(figure in medians.get(name, {}) for name in ("onefold", *RIVALS)):
+            best = min(RIVALS, key=lambda name: medians[name][figure])
+            yield [heading, f"{medians['onefold'][figure] / medians[best][figure]:.2f} x", best]
 
 
 def main():
@@ -125,8 +97,8 @@ def main():
         samples, invalid = measure(names, options.only, options.runs, Path(scratch))
     medians = {name: {figure: median(values) for figure, values in row.items()} for name, row in samples.items()}
     print(table(["Agent", *(heading for heading, _ in FIGURES.values())], figure_rows(medians)))
-    if rows := list(target_rows(medians)):
-        print(table(["Agent", "Figure", "Measured", "Target", "Met"], rows))
+    if rows := list(ratio_rows(medians)):
+        print(table(["Figure", "Onefold against the best", "The best"], rows))
     print(f"Medians of {options.runs} on {os.cpu_count()} cores. Load average at the end: {os.getloadavg()[0]:.1f}.")
     if options.json:
         options.json.write_text(json.dumps(samples, indent=1))
