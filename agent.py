@@ -3904,7 +3904,8 @@ class McpServers:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             return workspace.warn(f"Skipped {path}, which must hold an mcpServers object: {cause(error)}")
         if servers and not importlib.util.find_spec("mcp"):
-            return workspace.warn(f'Skipped {path}: MCP needs the extra: pip install ".[mcp]", or uv run --with mcp')
+            advice = 'pip install --only-binary :all: ".[mcp]", or uv run --with mcp'
+            return workspace.warn(f"Skipped {path}: MCP needs the extra: {advice}")
         if not self.loop:
             self.loop = asyncio.new_event_loop()
             in_background(self.loop.run_forever)
@@ -6689,7 +6690,8 @@ def with_local_model(settings: Settings, name: str) -> Settings:
             importlib.import_module(library)
     except ImportError:
         raise UsageError(
-            '--local needs an extra: pip install ".[local]", or uv run --with xllamacpp --with huggingface_hub agent.py'
+            '--local needs an extra: pip install --only-binary :all: ".[local]", '
+            "or uv run --with xllamacpp --with huggingface_hub agent.py"
         ) from None
     path, key = local_model_file(name), os.urandom(16).hex()
     with path.open("rb") as file:
