@@ -83,8 +83,8 @@ def create_environment(env: dict[str, str]) -> None:
 
 
 def install_libraries(extras: str, env: dict[str, str]) -> None:
-    options = ("-q", "--upgrade", "--compile-bytecode", *WHEELS_ONLY, "--python", PYTHON)
-    install = (installer(), "pip", "install", *options, "--editable")
+    options = ("-q", "--upgrade", "--compile-bytecode", "--python", PYTHON)
+    install = (installer(), "pip", "install", *options, *WHEELS_ONLY, "--no-binary", "onefold", "--editable")
     # The embedded model has no build for some machines, and everything else works without it.
     if succeeds(*install, f"{PROJECT}[{extras},local]", quiet=True, env=env):
         return

@@ -18,30 +18,56 @@ lazy from uv import find_uv_bin
 pytestmark = pytest.mark.skipif(WINDOWS, reason="needs POSIX links and scripts")
 
 NEW_PYTHON = Path(sys._base_executable).resolve()
+# Its version is dynamic, as Onefold's is. So uv must run the backend, which "wheels only" would forbid.
 PYPROJECT = """
 [build-system]
-requires = ["uv_build"]
-build-backend = "uv_build"
+requires = []
+build-backend = "backend"
+backend-path = ["."]
 
 [project]
 name = "onefold"
-version = "1"
-requires-python = ">=3.15"
-dependencies = ["converter"]
-optional-dependencies = { mcp = [], local = ["embedded"] }
-scripts = { onefold = "onefold:main" }
+dynamic = ["version", "dependencies", "optional-dependencies", "scripts"]
 """
-PROGRAM = """
+BACKEND = """
+import shutil
+
+def build_editable(folder, *_, **__):
+    shutil.copy("onefold-1-py3-none-any.whl", folder)
+    return "onefold-1-py3-none-any.whl"
+"""
+REQUIREMENTS = """Requires-Python: >=3.15
+Requires-Dist: converter
+Requires-Dist: embedded; extra == "local"
+Provides-Extra: mcp
+Provides-Extra: local
+"""
+PROGRAM = """#!python
 import json, sys
 from importlib.metadata import version
 
-def main():
-    print(json.dumps({"python": sys.version_info[:2], "converter": version("converter"), "arguments": sys.argv[1:]}))
+print(json.dumps({"python": sys.version_info[:2], "converter": version("converter"), "arguments": sys.argv[1:]}))
 """
 
 
 def metadata(name, version):
     return f"Metadata-Version: 2.2\nName: {name}\nVersion: {version}\n"
+
+
+def write_wheel(folder, name, version, script="", requirements=""):
+    stem = f"{name}-{version}"
+    files = {
+        f"{stem}.dist-info/METADATA": metadata(name, version) + requirements,
+        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nTag: py3-none-any\n",
+    }
+    if script:
+        files[f"{stem}.data/scripts/{name}"] = script
+    files[f"{stem}.dist-info/RECORD"] = "".join(f"{path},,\n" for path in files)
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        for path, text in files.items():
+            entry = zipfile.ZipInfo(path)
+            entry.external_attr = 0o100755 << 16
+            wheel.writestr(entry, text)
 
 
 class Clone:
@@ -50,27 +76,18 @@ class Clone:
     def __init__(self, base):
         self.folder, self.packages, self.programs = base / "my clone 项目", base / "packages", base / "programs"
         self.venv = self.folder / ".venv"
-        for folder in (self.folder / "src/onefold", self.packages, self.programs):
+        for folder in (self.folder, self.packages, self.programs):
             folder.mkdir(parents=True)
         SOURCE.with_name("bootstrap.py").copy_into(self.folder)
         (self.folder / "pyproject.toml").write_text(PYPROJECT)
-        (self.folder / "src/onefold/__init__.py").write_text(PROGRAM)
+        (self.folder / "backend.py").write_text(BACKEND)
+        write_wheel(self.folder, "onefold", "1", PROGRAM, REQUIREMENTS)
         for name in ("dirname", "realpath"):  # for a launcher whose path has a space
             (self.programs / name).symlink_to(shutil.which(name))
         self.env = clean_environment(base) | {"PATH": str(self.programs), "UV_OFFLINE": "1"}
         self.env |= {"UV_FIND_LINKS": str(self.packages), "PIP_FIND_LINKS": str(self.packages), "PIP_NO_INDEX": "1"}
-        self.publish_wheel("converter", "1.0")
-        self.publish_wheel("uv", "1.0", script=f'#!/bin/sh\nexec "{find_uv_bin()}" "$@"\n')
-
-    def publish_wheel(self, name, version, script=""):
-        files = {"METADATA": metadata(name, version), "WHEEL": "Wheel-Version: 1.0\nTag: py3-none-any\n", "RECORD": ""}
-        with zipfile.ZipFile(self.packages / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-            for file, text in files.items():
-                wheel.writestr(f"{name}-{version}.dist-info/{file}", text)
-            if script:
-                entry = zipfile.ZipInfo(f"{name}-{version}.data/scripts/{name}")
-                entry.external_attr = 0o100755 << 16
-                wheel.writestr(entry, script)
+        write_wheel(self.packages, "converter", "1.0")
+        write_wheel(self.packages, "uv", "1.0", script=f'#!/bin/sh\nexec "{find_uv_bin()}" "$@"\n')
 
     def publish_source(self, name, version):
         """A release that would have to be built, and cannot be."""
@@ -134,7 +151,7 @@ def test_a_new_python_need_not_be_on_the_path(clone):
 
 
 def test_the_newest_release_with_a_wheel_is_taken_and_nothing_is_built(clone):
-    clone.publish_wheel("converter", "1.1")
+    write_wheel(clone.packages, "converter", "1.1")
     clone.publish_source("converter", "2.0")
     clone.publish_source("embedded", "1.0")
     assert json.loads(clone.run(with_pip(NEW_PYTHON)).stdout)["converter"] == "1.1"
@@ -142,8 +159,8 @@ def test_the_newest_release_with_a_wheel_is_taken_and_nothing_is_built(clone):
 
 def test_a_changed_project_brings_the_libraries_up_to_date(clone):
     clone.run(with_pip(NEW_PYTHON))
-    clone.publish_wheel("converter", "2.0")
-    (clone.folder / "pyproject.toml").write_text(PYPROJECT.replace('version = "1"', 'version = "2"'))
+    write_wheel(clone.packages, "converter", "2.0")
+    (clone.folder / "pyproject.toml").write_text(PYPROJECT + 'description = "changed"')
     assert json.loads(clone.run(NEW_PYTHON).stdout)["converter"] == "2.0"
 
 
