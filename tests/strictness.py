@@ -127,7 +127,7 @@ def holds_image(part):
 def is_object(text):
     try:
         return isinstance(json.loads(text), dict)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
 
 

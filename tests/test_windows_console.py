@@ -9,6 +9,7 @@ from harness import wire_env
 from loopback import wait_until
 from script import Reply, bash, call
 from terminal import BACKSPACE, CTRL_C, Terminal
+from wine import bridge
 
 RIG = Path(os.environ.get("ONEFOLD_TEST_WINE", ""))
 pytestmark = pytest.mark.skipif(not RIG.name, reason="needs ONEFOLD_TEST_WINE; see docs/windows.md")
@@ -26,7 +27,10 @@ agent.main()
 def console(onefold, server):
     settings = "".join(f"{name}={value}\n" for name, value in wire_env("messages", server).items())
     settings_file = onefold.write(onefold.outside / "settings", settings)
-    launcher = onefold.write(onefold.copy_program().with_name("console.py"), LAUNCHER)
+    program = onefold.copy_program()
+    if not (RIG / "ready-3.15").exists():
+        bridge.rewrite(program)
+    launcher = onefold.write(program.with_name("console.py"), LAUNCHER)
     command = [f"{RIG}/wine", f"{RIG}/py/python.exe", f"Z:{launcher}", "--env-file", f"Z:{settings_file}"]
     onefold.terminals.append(terminal := Terminal(command, onefold.environment(), str(onefold.work)))
     terminal.wait_for(r"❯", timeout=120)

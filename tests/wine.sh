@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs tests on a Windows CPython under Wine, with cmd.exe and code page 936: tests/wine.sh [PYTEST ARGUMENT...]
 # The first run sets up about 2 GB in $ONEFOLD_WINE. It needs Debian or Ubuntu on x86-64, micromamba and uv.
+# Where conda-forge has no Python 3.15 for Windows, it runs a copy of the project that is rewritten for 3.14.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 rig=${ONEFOLD_WINE:-${XDG_CACHE_HOME:-$HOME/.cache}/onefold-wine}
@@ -12,10 +13,10 @@ set_up() {
         $as_root apt-get update -qq
         $as_root apt-get install -y -qq --no-install-recommends $packages
     fi
-    rm -rf py msys programs
+    rm -rf py msys programs ready*
     mkdir -p locale home programs/Git
     localedef -i zh_CN -f UTF-8 locale/zh_CN.UTF-8
-    micromamba create -q -y -p "$rig/py" --platform win-64 -c conda-forge python=3.11
+    micromamba create -q -y -p "$rig/py" --platform win-64 -c conda-forge "python=$version"
     # Git Bash is MSYS2's bash, so that stands in for it.
     micromamba create -q -y -p "$rig/msys" --platform win-64 -c conda-forge m2-bash
     cp -R msys/Library/usr/bin programs/Git/bin
@@ -24,23 +25,32 @@ set_up() {
     cat > wine <<END
 #!/bin/sh
 exec env -i PATH=/usr/bin:/bin HOME="$rig/home" TERM=xterm WINEPREFIX="$rig/prefix" WINEDEBUG=-all \\
-    WINEDLLOVERRIDES=mscoree,mshtml= LOCPATH="$rig/locale" LANG=zh_CN.UTF-8 \\
+    WINEDLLOVERRIDES=mscoree,mshtml= LOCPATH="$rig/locale" LANG=zh_CN.UTF-8 PYTHONUTF8=1 \\
     WINEPATH="Z:$rig/py;Z:$rig/py/Library/bin" ONEFOLD_TEST_PROGRAM_FILES="Z:$rig/programs" wine "\$@"
 END
     chmod +x wine
     offline ./wine wineboot -i
     offline ./wine winecfg -v win10
 
-    # Wine 8 lacks a DLL that Rust extensions import, and rejects the keep-alive socket options.
+    # Wine 8 lacks a DLL that Rust extensions import.
     printf 'LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng=advapi32.SystemFunction036\n' > prng.def
     x86_64-w64-mingw32-ld --shared -e 0 -o prefix/drive_c/windows/system32/bcryptprimitives.dll prng.def
-    cat > py/Lib/site-packages/sitecustomize.py <<END
-import socket
+    touch "ready-$version"
+}
 
-for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):
-    vars(socket).pop(name, None)
-END
-    touch ready
+has_python_315() {
+    [ -e ready-3.15 ] || micromamba create -q -y --dry-run -p "$rig/trial" --platform win-64 -c conda-forge \
+        python=3.15 >/dev/null 2>&1
+}
+
+# Makes $project a scratch copy that Python 3.14 can run.
+bridge() {
+    rm -rf bridged
+    mkdir bridged
+    cp -R "$project"/{agent.py,pyproject.toml,.env.example,docs,examples,tests} bridged
+    uv run -q --no-project --python 3.15 "$project/tests/wine/bridge.py" bridged
+    cp "$project/tests/wine/stand_ins.py" py/Lib/site-packages
+    project=$rig/bridged
 }
 
 # With loopback as the only network. Wine's server makes the sockets, so it must not outlive the namespace.
@@ -53,11 +63,14 @@ offline() {
 mkdir -p "$rig"
 cd "$rig"
 rig=$PWD
-[ -e ready ] || set_up
-uv pip install -q --python-platform windows --python-version 3.11 --target py/Lib/site-packages \
-    -r "$project/pyproject.toml" --extra test
+version=$(has_python_315 && echo 3.15 || echo 3.14)
+[ -e "ready-$version" ] || set_up
+uv pip install -q --upgrade --only-binary :all: --python-platform windows --python-version "$version" \
+    --target py/Lib/site-packages -r "$project/pyproject.toml" --extra test
+cp "$project/tests/wine/sitecustomize.py" py/Lib/site-packages
+[ "$version" = 3.15 ] || bridge
 
 cd "$project"
 [ $# -gt 0 ] || set -- tests/test_windows.py tests/test_reading.py tests/test_editing.py \
     tests/test_edit_properties.py tests/test_snapshots.py
-offline "$rig/wine" "$rig/py/python.exe" -X utf8 -m pytest -p no:cacheprovider "$@"
+offline "$rig/wine" "$rig/py/python.exe" -m pytest -p no:cacheprovider "$@"

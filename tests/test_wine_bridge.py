@@ -1,0 +1,24 @@
+"""The copy that tests/wine.sh makes for Python 3.14. These run anywhere, so new syntax cannot break it unseen."""
+
+import ast
+from pathlib import Path
+
+from harness import SOURCE
+from script import call
+from wine import bridge
+
+
+def test_no_syntax_of_3_15_is_left(tmp_path):
+    for source in (SOURCE, *Path(__file__).parent.glob("*.py")):
+        copy = source.copy_into(tmp_path)
+        bridge.rewrite(copy)
+        ast.parse(copy.read_bytes(), source.name, feature_version=(3, 14))
+
+
+def test_the_rewritten_program_does_a_task_without_importing_what_it_does_not_use(onefold):
+    bridge.rewrite(onefold.copy_program())
+    assert "lazy import ast" not in onefold.program.read_text()
+    Path(bridge.__file__).with_name("stand_ins.py").copy_into(onefold.program.parent)
+    onefold.write(onefold.program.with_name("xllamacpp.py"), "raise ImportError")
+    results = onefold.results(call("write_file", path="a.txt", content="树"), call("read_file", path="a.txt"))
+    assert results == ["Created a.txt.", "树"]
