@@ -65,7 +65,7 @@ class Terminal:
     def __init__(self, command, env, cwd, columns=100, rows=30, preexec=None, encoding="utf-8"):
         self.encoding = encoding  # of keys and output
         self.prompt = PROMPT if encoding == "utf-8" else PLAIN_PROMPT
-        self.dumb = env.get("TERM") == "dumb"
+        self.announces_editor = env.get("TERM") != "dumb"  # with EDITOR_READY
         self.raw = bytearray()  # every byte that the program wrote
         self.screen = Screen(columns, rows, self.send)
         self.mark = 0  # the line at which wait_for starts looking
@@ -150,7 +150,8 @@ class Terminal:
     def wait_for_prompt(self, timeout=30):
         """Wait for an empty prompt below the last submitted input, and return the text between the two."""
         with self.changed:
-            self.wait_until(lambda: self.dumb or EDITOR_READY in self.raw, "the line editor", timeout)
+            if self.announces_editor:
+                self.wait_until(lambda: EDITOR_READY in self.raw, "the line editor", timeout)
             self.wait_until(lambda: self.row > self.submitted and self.at_prompt(), "the prompt", timeout)
             return "\n".join(self.lines[self.mark : self.row])
 

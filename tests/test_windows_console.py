@@ -33,6 +33,7 @@ def console(onefold, server):
     launcher = onefold.write(program.with_name("console.py"), LAUNCHER)
     command = [f"{RIG}/wine", f"{RIG}/py/python.exe", f"Z:{launcher}", "--env-file", f"Z:{settings_file}"]
     onefold.terminals.append(terminal := Terminal(command, onefold.environment(), str(onefold.work)))
+    terminal.announces_editor = False  # the older console has no bracketed paste
     terminal.wait_for(r"❯", timeout=120)
     yield terminal
     subprocess.run(["wineserver", "--kill"], env=os.environ | {"WINEPREFIX": f"{RIG}/prefix"}, check=False)
