@@ -1,6 +1,7 @@
 """The Windows program in Wine's console, driven from Linux. Set ONEFOLD_TEST_WINE to the folder that wine.sh made."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from harness import wire_env
 from loopback import wait_until
 from script import Reply, bash, call
-from terminal import BACKSPACE, CTRL_C, Terminal
+from terminal import BACKSPACE, CTRL_C, ENTER, Terminal
 from wine import bridge
 
 RIG = Path(os.environ.get("ONEFOLD_TEST_WINE", ""))
@@ -32,7 +33,8 @@ def console(onefold, server):
         bridge.rewrite(program)
     launcher = onefold.write(program.with_name("console.py"), LAUNCHER)
     command = [f"{RIG}/wine", f"{RIG}/py/python.exe", f"Z:{launcher}", "--env-file", f"Z:{settings_file}"]
-    onefold.terminals.append(terminal := Terminal(command, onefold.environment(), str(onefold.work)))
+    terminal = Terminal(command, onefold.environment(), str(onefold.work))
+    onefold.terminals.append(terminal)
     terminal.announces_editor = False  # the older console has no bracketed paste
     terminal.wait_for(r"❯", timeout=120)
     yield terminal
@@ -68,6 +70,7 @@ def test_typing_a_turn_an_approval_ctrl_c_and_undo(onefold, server, console):
     console.send(CTRL_C)
     assert "Interrupted" in console.wait_for_prompt()
 
-    for restored in ("started", "no files", "approved.txt, tree.txt"):
-        assert f"Restored {restored}." in console.ask("/undo")
+    for outcome in ("Restored started.", "No file was changed.", "Restored approved.txt, tree.txt."):
+        console.send(f"/undo{ENTER}")  # not `ask`: Wine shows its cursor in the menu, which then passes for the echo
+        console.wait_for(rf"(?s){re.escape(outcome)}.*❯")
     assert not os.listdir(onefold.work) and console.exit() == 0
