@@ -289,7 +289,7 @@ def cause(error: BaseException) -> str:
     if isinstance(error, UsageError | ToolError | Stop):
         return str(error)
     inner = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
-    if inner and type(inner) is not ImportError:  # Python adds one that says only where a lazy import was written
+    if inner and not str(inner).startswith("lazy import of "):  # Python's own note gives no reason
         return cause(inner)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror

@@ -56,6 +56,7 @@ def test_a_plug_in_keeps_its_plain_imports_eager_and_its_lazy_ones_lazy(onefold,
         ("import absent", "ModuleNotFoundError: No module named 'absent'"),
         ("from os import absent", "ImportError: cannot import name 'absent' from 'os'"),
         ("raise RuntimeError('no licence file')", "RuntimeError: no licence file"),
+        ("raise RuntimeError('see above') from ImportError('DLL load failed')", "ImportError: DLL load failed"),
     ],
 )
 def test_a_lazy_import_that_fails_names_the_real_cause(onefold, library, source, reason):
