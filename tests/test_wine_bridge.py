@@ -8,11 +8,35 @@ from script import call
 from wine import bridge
 
 
+def is_new(node):
+    """`ast.parse` accepts these whatever its `feature_version`."""
+    match node:
+        case ast.Import() | ast.ImportFrom():
+            return node.is_lazy
+        case ast.ListComp() | ast.SetComp() | ast.GeneratorExp():
+            return isinstance(node.elt, ast.Starred)
+        case ast.DictComp():
+            return node.value is None
+    return False
+
+
+def new_syntax(path):
+    module = ast.parse(path.read_bytes(), path.name, feature_version=(3, 14))
+    return [ast.unparse(node) for node in ast.walk(module) if is_new(node)]
+
+
+def test_new_syntax_is_noticed(tmp_path):
+    lines = ["lazy import a", "lazy from a import b", "[*a for a in b]", "{**a for a in b}"]
+    sample = tmp_path / "sample.py"
+    sample.write_text("\n".join(lines))
+    assert new_syntax(sample) == lines
+
+
 def test_no_syntax_of_3_15_is_left(tmp_path):
     for source in (SOURCE, *Path(__file__).parent.glob("*.py")):
         copy = source.copy_into(tmp_path)
         bridge.rewrite(copy)
-        ast.parse(copy.read_bytes(), source.name, feature_version=(3, 14))
+        assert new_syntax(copy) == [], source.name
 
 
 def test_the_rewritten_program_does_a_task_without_importing_what_it_does_not_use(onefold):
