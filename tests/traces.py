@@ -17,6 +17,8 @@ import json
 from dataclasses import dataclass
 
 from loopback import Http, Site
+
+# Lazy, so that the benchmark can use the sink without protobuf.
 lazy from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 EXPORT_PATH = "/api/public/otel/v1/traces"
@@ -62,7 +64,6 @@ def plain(value):
 
 
 def decode(payload):
-    # Imported here so that the benchmark can use the sink without protobuf.
     for resource in ExportTraceServiceRequest.FromString(payload).resource_spans:
         for group in resource.scope_spans:
             for span in group.spans:

@@ -8,15 +8,10 @@ PYTHON=${PYTHON:-python3.15}
 CHECKOUT=$(cd "$(dirname "$0")/../.." && pwd)
 mkdir -p "$PEERS"
 
-conda_env() {
-    folder="$PEERS/$1" && shift
-    [ -d "$folder" ] || micromamba create -q -y -p "$folder" -c conda-forge "$@"
-}
-
 # A copy of this machine's own Node.js, beside the search programs that the peers would otherwise download.
 install_node() {
     node --version | grep -q '^v26\.' || { echo "The peers run on Node.js 26, not $(node --version)." >&2 && exit 2; }
-    conda_env node ripgrep fd-find
+    [ -d "$PEERS/node" ] || micromamba create -q -y -p "$PEERS/node" -c conda-forge ripgrep fd-find
     rm -f "$PEERS/node/bin/node"
     cp "$(node --print process.execPath)" "$PEERS/node/bin/node"
 }
@@ -26,8 +21,8 @@ node_peer() {
 }
 
 python_peer() {
-    python=$1 folder="$PEERS/$2" && shift 2
-    "$python" -m venv --clear --without-pip "$folder"
+    folder="$PEERS/$1" && shift
+    "$PYTHON" -m venv --clear --without-pip "$folder"
     "$PEERS/tools/bin/uv" pip install -q --compile-bytecode --python "$folder/bin/python" "$@"
 }
 
@@ -41,9 +36,9 @@ for name; do
     pi) node_peer pi @earendil-works/pi-coding-agent@1.12.0 ;;
     claude) node_peer claude @anthropic-ai/claude-code@2.1.358 ;;
     codex) node_peer codex @openai/codex@0.177.4 ;;
-    mini) python_peer "$PYTHON" mini mini-swe-agent==3.1.0 ;;
-    sdk) python_peer "$PYTHON" sdk anthropic==2.25.0 langfuse==5.4.0 python-dotenv ;;
-    onefold) python_peer "$PYTHON" onefold --reinstall-package onefold "$CHECKOUT" ;;
+    mini) python_peer mini mini-swe-agent==3.1.0 ;;
+    sdk) python_peer sdk anthropic==2.25.0 langfuse==5.4.0 python-dotenv ;;
+    onefold) python_peer onefold --reinstall-package onefold "$CHECKOUT" ;;
     *) echo "unknown name: $name" >&2 && exit 2 ;;
     esac
     echo "installed $name"
