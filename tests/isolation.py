@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import signal
 import socket
 import stat
 import struct
@@ -104,7 +105,14 @@ def leave_network():
             enter_namespace()
 
 
+def let_children_hang_up():
+    """Under nohup, keep this process deaf to SIGHUP but not its children: they inherit SIG_IGN, and no handler."""
+    if not WINDOWS and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
+
+
 def isolate():
+    let_children_hang_up()
     if sys.platform == "linux" and not os.environ.get("ONEFOLD_TEST_NETWORK"):
         leave_network()
     home = scratch_folder()
