@@ -8,12 +8,10 @@ Onefold itself runs on Python 3.15, which uv finds or downloads. This script alo
 
 import hashlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Optional, Union
 
 PROJECT = Path(__file__).resolve().parent
 ENVIRONMENT = Path(os.environ.get("ONEFOLD_VENV") or PROJECT / ".venv").resolve()
@@ -26,7 +24,7 @@ IS_NEW_ENOUGH = ("-c", "import sys; sys.exit(sys.version_info < (3, 15))")
 WHEELS_ONLY = ("--only-binary", ":all:")  # a machine with no wheel of the newest release gets an older one
 
 
-def succeeds(*command: Union[str, Path], quiet: bool = False, env: Optional[dict[str, str]] = None) -> bool:
+def succeeds(*command: "str | Path", quiet: bool = False, env: "dict[str, str] | None" = None) -> bool:
     output = subprocess.DEVNULL if quiet else sys.stderr
     return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env).returncode == 0
 
@@ -64,6 +62,17 @@ def require_python(uv: Path, env: dict[str, str]) -> None:
     sys.exit("Onefold needs Python 3.15, and uv could not download it: install it, or set UV_PYTHON_INSTALL_MIRROR.")
 
 
+def empty_environment() -> None:
+    import shutil  # not at the top, where it would slow every launch
+
+    print("Rebuilding it on Python 3.15. Libraries that you added must be installed again.", file=sys.stderr)
+    for stamp in ENVIRONMENT.glob("installed-*"):
+        stamp.unlink()
+    for folder in (PROGRAMS, ENVIRONMENT / ("Lib" if sys.platform == "win32" else "lib")):
+        if folder.exists():
+            shutil.rmtree(folder)
+
+
 def create_environment(env: dict[str, str]) -> None:
     """An environment on an older Python is replaced, but not before the new Python is there."""
     if not is_ours_to_replace():
@@ -71,12 +80,7 @@ def create_environment(env: dict[str, str]) -> None:
     uv = installer()
     require_python(uv, env)
     if VENV_SETTINGS.is_file():
-        print("Rebuilding it on Python 3.15. Libraries that you added must be installed again.", file=sys.stderr)
-        for stamp in ENVIRONMENT.glob("installed-*"):
-            stamp.unlink()
-        for folder in (PROGRAMS, ENVIRONMENT / ("Lib" if sys.platform == "win32" else "lib")):
-            if folder.exists():
-                shutil.rmtree(folder)
+        empty_environment()
     create = (uv, "venv", "-q", "--no-project", "--allow-existing", "--python", WANTED_PYTHON, ENVIRONMENT)
     if not succeeds(*create, env=env):
         sys.exit(f"Could not create {ENVIRONMENT}.")
