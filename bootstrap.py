@@ -19,6 +19,7 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin")
 PYTHON = PROGRAMS / ("python.exe" if sys.platform == "win32" else "python")
 INSTALLER = ENVIRONMENT / "installer"
 VENV_SETTINGS = ENVIRONMENT / "pyvenv.cfg"
+FORMER_LIBRARIES = ENVIRONMENT / "former-libraries.txt"
 WANTED_PYTHON = os.environ.get("ONEFOLD_PYTHON") or "3.15"
 IS_NEW_ENOUGH = ("-c", "import sys; sys.exit(sys.version_info < (3, 15))")
 WHEELS_ONLY = ("--only-binary", ":all:")  # a machine with no wheel of the newest release gets an older one
@@ -62,10 +63,20 @@ def require_python(uv: Path, env: dict[str, str]) -> None:
     sys.exit("Onefold needs Python 3.15, and uv could not download it: install it, or set UV_PYTHON_INSTALL_MIRROR.")
 
 
+def record_libraries() -> None:
+    """Read from the folders' names, as the old Python may be gone. Appended, as a rebuild may be cut short."""
+    pattern = "Lib/site-packages/*.dist-info" if sys.platform == "win32" else "lib/*/site-packages/*.dist-info"
+    with FORMER_LIBRARIES.open("a", encoding="utf-8") as file:
+        for folder in sorted(ENVIRONMENT.glob(pattern)):
+            print(folder.stem.replace("-", "==", 1), file=file)
+
+
 def empty_environment() -> None:
     import shutil  # not at the top, where it would slow every launch
 
+    record_libraries()
     print("Rebuilding it on Python 3.15. Libraries that you added must be installed again.", file=sys.stderr)
+    print(f"All that it held are listed in {FORMER_LIBRARIES}.", file=sys.stderr)
     for stamp in ENVIRONMENT.glob("installed-*"):
         stamp.unlink()
     for folder in (PROGRAMS, ENVIRONMENT / ("Lib" if sys.platform == "win32" else "lib")):

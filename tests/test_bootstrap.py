@@ -188,6 +188,17 @@ def test_an_environment_of_0_1_0_is_rebuilt_but_only_once_a_new_python_is_there(
     assert os.listdir(clone.venv / "lib") == ["python3.15"] and (clone.venv / "notes.txt").read_text() == "mine"
 
 
+def test_a_rebuild_lists_the_libraries_that_it_removes(clone, old_python):
+    clone.set_up_as_0_1_0_did(old_python)
+    write_wheel(clone.packages, "my_library", "2.5.1")
+    add = [find_uv_bin(), "pip", "install", "-q", "--python", clone.venv, "my-library"]
+    subprocess.run(add, env=clone.env, check=True)
+    clone.install_new_python()
+    listing = clone.venv / "former-libraries.txt"
+    assert str(listing) in clone.run(old_python).stderr
+    assert listing.read_text() == "my_library==2.5.1\n"
+
+
 def test_an_environment_whose_python_has_gone_is_rebuilt(clone):
     clone.run(with_pip(NEW_PYTHON))
     (clone.venv / "bin/python").unlink()
