@@ -64,6 +64,7 @@ import io
 import itertools
 import locale
 import math
+import operator
 import os
 import queue
 import re
@@ -382,6 +383,14 @@ URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 RANDOM_LOOKING = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20}")
 # Stand-in passwords are ordinary words in source code, so masking them would only garble it.
 STAND_INS = {"postgres", "password", "changeme", "secret", "example", "localhost", "development", "ollama", "default"}
+
+
+SECRET_ENDINGS = (".env", ".pem", ".key", "_rsa", "_ecdsa", "_ed25519", "secrets.json")
+
+
+def is_env_file(name: str) -> bool:
+    name = name.lower()
+    return (name == ".env" or name.startswith(".env.")) and not name.endswith(("example", "sample", "template", "dist"))
 
 
 class Secrets:
@@ -725,12 +734,15 @@ def git(folder: Path, *arguments: str, given: bytes = b"") -> bytes | None:
     if not (program := system_program("git", folder)):
         return None
     command = [program, "-c", "core.fsmonitor=false", "-c", "safe.directory=*", "-C", str(folder), *arguments]
-    done = subprocess.run(command, input=given, capture_output=True, check=False)
+    # A partial clone would fetch what it lacks, with whichever program its settings name.
+    environment = {**os.environ, "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_REPLACE_OBJECTS": "1"}
+    done = subprocess.run(command, input=given, env=environment, capture_output=True, check=False)
     return None if done.returncode else done.stdout
 
 
-def ignored_by_git(folder: Path, names: Collection[str]) -> set[str]:
-    ignored = git(folder, "check-ignore", "-z", "--stdin", given=os.fsencode("\0".join(names))) if names else None
+def ignored_by_git(folder: Path, names: Collection[str], even_tracked: bool = False) -> set[str]:
+    options = ["check-ignore", "-z", "--stdin", *(["--no-index"] if even_tracked else [])]
+    ignored = git(folder, *options, given=os.fsencode("\0".join(names))) if names else None
     return set(os.fsdecode(ignored or b"").split("\0")) - {""}
 
 
@@ -869,6 +881,8 @@ class TurnEnded(Event):
     answer: str = ""
     summary: str = ""  # tokens, cache share, context and cost, in words
     changes: Json = field(default_factory=dict)  # path: [version before, version after]
+    doubtful: Json = field(default_factory=dict)  # path: its version after the last change that may be the person's
+    left: Json = field(default_factory=dict)  # what changed but is not for undo to take back: why
 
 
 @dataclass
@@ -894,6 +908,9 @@ class Undone(Event):
     restored: list[str]
     skipped: list[str]
     redo: bool = False
+    deleted: list[str] = field(default_factory=list)
+    kept: str = ""  # the folder that has what was deleted or overwritten
+    changes: Json = field(default_factory=dict)
 
 
 @dataclass
@@ -2120,17 +2137,25 @@ def self_test(shell: PosixShell) -> bool:
 # 7. Snapshots
 # ======================================================================================================================
 
-REBUILT_FOLDERS = frozenset(
-    ".git node_modules .venv venv site-packages __pycache__ .mypy_cache .ruff_cache .pytest_cache .tox .gradle .next "
-    "build dist target".split()
+# --- Files and folders
+
+OUTPUT_NAMES = frozenset(  # where builds and installers usually write; for undo, the name alone proves nothing
+    "node_modules .venv venv site-packages __pycache__ .mypy_cache .ruff_cache .pytest_cache .tox .gradle .next .nuxt "
+    ".svelte-kit .turbo .dart_tool .build _build build dist target obj".split()
 )
-MAX_FILE, MAX_TREE_BYTES, MAX_TREE_FILES, MAX_STORE, STORE_DAYS = 32 * MB, 1024 * MB, 200_000, 2048 * MB, 90
+OUTPUT_MARKERS = frozenset(  # what tools leave in a folder that they can make again
+    "CACHEDIR.TAG pyvenv.cfg conda-meta CMakeCache.txt .package-lock.json .modules.yaml .yarn-integrity".split()
+)
+PROJECT_FILES = frozenset("CMakeLists.txt pyproject.toml setup.py requirements.txt package.json .git".split())
+MAX_FILE, MAX_TREE_BYTES, MAX_TREE_FILES, MAX_STORE, STORE_DAYS = 32 * MB, 1024 * MB, 500_000, 2048 * MB, 90
+MODE_BITS = ~0o111 if WINDOWS else ~0  # there, lstat guesses the execute bits from the suffix, and scandir does not
 CLOCK_SLACK = 0.03  # a file's times come from a coarser clock than ours
-# [digest of the content, mode]; None if absent. A file too large to keep has digest None.
-type Version = list[Any] | None
+type Version = list[Any] | None  # [digest, mode], or None if absent. The digest is None if it could not be read.
+type Status = tuple[int, int, int, int]
+status_fields = operator.attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
-def walk(root: Path, skipped: frozenset[str] = REBUILT_FOLDERS) -> Iterator[tuple[str, os.stat_result]]:
+def walk(root: Path, skipped: frozenset[str] = OUTPUT_NAMES | {".git"}) -> Iterator[tuple[str, os.stat_result]]:
     """Everything below `root`, by relative name, without following links or entering the skipped folders."""
     pending = [""]
     while pending:
@@ -2142,216 +2167,8 @@ def walk(root: Path, skipped: frozenset[str] = REBUILT_FOLDERS) -> Iterator[tupl
                 except OSError:
                     continue
                 yield prefix + entry.name, status
-                if stat.S_ISDIR(status.st_mode) and entry.name not in skipped and not is_junction(status):
+                if stat.S_ISDIR(status.st_mode) and entry.name not in skipped and not entry.is_junction():
                     pending.append(f"{prefix}{entry.name}/")
-
-
-def is_file(version: Version) -> bool:
-    """Neither absent nor a folder, whose digest is empty."""
-    return bool(version and version[0] != "")
-
-
-def is_junction(status: os.stat_result) -> bool:
-    return WINDOWS and getattr(status, "st_reparse_tag", 0) == 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT
-
-
-def signature(status: os.stat_result) -> int:
-    return hash((status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_mode))
-
-
-def changed_at(status: os.stat_result) -> float:
-    """Programs set mtime freely, but on Windows ctime is only the time of creation."""
-    return max(status.st_mtime, status.st_ctime) if WINDOWS else status.st_ctime
-
-
-def is_env_file(name: str) -> bool:
-    name = name.lower()
-    return (name == ".env" or name.startswith(".env.")) and not name.endswith(("example", "sample", "template", "dist"))
-
-
-class Snapshots:
-    """The workdir's files, by content, in one SQLite file outside it. It needs no git and never touches .git.
-
-    `index` is the tree as last seen. A scan at each end of a turn gives the turn's changes, and those made while no
-    tool was running are the person's own.
-    """
-
-    def __init__(self, workdir: Path, file: Path, excluded: Sequence[Path]) -> None:
-        self.workdir, self.file, self.lock = workdir, file, threading.RLock()
-        self.excluded = tuple(f"{self.name_of(path)}/" for path in excluded if path.is_relative_to(workdir))
-        self.special: list[str] = []  # .git, .onefold and .env files, wherever the last scan found them
-        self.touched: set[str] = set()  # by file tools in this turn, which are covered wherever they are
-        self.too_many = False
-
-    @functools.cached_property
-    def store(self) -> sqlite3.Connection:
-        self.file.parent.mkdir(mode=0o700, exist_ok=True)
-        self.file.touch(0o600)
-        for other in self.file.parent.iterdir():
-            if other.stat().st_mtime < time.time() - STORE_DAYS * 86400:
-                other.unlink()
-        store = sqlite3.connect(self.file, timeout=60, check_same_thread=False)
-        store.executescript("""
-            PRAGMA page_size = 16384; -- most source files then fit in one page
-            PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4000000;
-            CREATE TABLE IF NOT EXISTS contents (digest TEXT PRIMARY KEY, data BLOB);
-            CREATE TABLE IF NOT EXISTS files (name BLOB PRIMARY KEY, signature, digest, mode) WITHOUT ROWID;
-        """)
-        if not store.execute("PRAGMA user_version").fetchone()[0]:
-            store.execute("PRAGMA user_version = 1")
-        return store
-
-    @functools.cached_property
-    def index(self) -> dict[str, tuple[int, str | None, int]]:
-        return {row[0].decode("utf-8", "surrogatepass"): row[1:] for row in self.store.execute("SELECT * FROM files")}
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        with self.lock:
-            try:
-                with self.store:
-                    yield
-            except sqlite3.Error as error:
-                vars(self).pop("index", None)  # it must not name contents that were rolled back
-                raise OSError(0, str(error), str(self.file)) from None
-
-    def name_of(self, path: Path) -> str:
-        return (path.relative_to(self.workdir) if path.is_relative_to(self.workdir) else path).as_posix()
-
-    def status_of(self, name: str) -> os.stat_result | None:
-        with contextlib.suppress(OSError):
-            return (self.workdir / name).lstat()
-        return None
-
-    def version(self, name: str) -> Version:
-        return list(self.index[name][1:]) if name in self.index else None
-
-    def content(self, version: Version) -> bytes | None:
-        if not version or version[0] == "":
-            return b""
-        row = self.store.execute("SELECT data FROM contents WHERE digest = ?", version[:1]).fetchone()
-        return row[0] if row else None
-
-    def record(self, name: str, status: os.stat_result | None, room: bool = True) -> None:
-        """Bring the index up to date for one name."""
-        key, path = name.encode("utf-8", "surrogatepass"), os.path.join(self.workdir, name)
-        if status is None:
-            self.index.pop(name, None)
-            self.store.execute("DELETE FROM files WHERE name = ?", [key])
-            return
-        # On Windows, lstat guesses the execute bits from the suffix, and scandir does not.
-        mode = status.st_mode & ~0o111 if WINDOWS else status.st_mode
-        digest = "" if stat.S_ISDIR(mode) else None
-        with contextlib.suppress(OSError):
-            if stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and status.st_size <= MAX_FILE and room):
-                data = os.fsencode(os.readlink(path)) if stat.S_ISLNK(mode) else Path(path).read_bytes()
-                digest = digest_of(data)
-                self.store.execute("INSERT OR IGNORE INTO contents VALUES (?, ?)", [digest, data])
-        # A file written a moment ago could change again within the same tick of the clock, so it is read again later.
-        settled = digest is None or abs(time.time() - status.st_mtime) > 2
-        self.index[name] = (signature(status) if settled else 0, digest, mode)
-        self.store.execute("REPLACE INTO files VALUES (?, ?, ?, ?)", [key, *self.index[name]])
-
-    def scan(self, ours: Callable[[float], bool] = lambda _: False) -> Json:
-        """Update the index, and return the changes whose time `ours` accepts."""
-        with self.transaction():
-            index, changes = self.index, {}
-            tree = {} if self.too_many else dict(itertools.islice(walk(self.workdir), MAX_TREE_FILES + 1))
-            self.special = [name for name in tree if "/." in name or name[0] == "."] or self.special
-            self.too_many = self.too_many or len(tree) > MAX_TREE_FILES
-            if self.too_many or self.excluded:
-                tree = {name: s for name, s in tree.items() if not (self.too_many or name.startswith(self.excluded))}
-            tree |= {name: status for name in self.touched if (status := self.status_of(name))}
-            stale = [name for name, status in tree.items() if name not in index or index[name][0] != signature(status)]
-            gone = index.keys() - tree.keys()
-            largest = largest_kept([status.st_size for status in tree.values()]) if stale else 0
-            for name in [*stale, *(gone & self.touched if self.too_many else gone)]:
-                before, status, known = self.version(name), tree.get(name), index.get(name, (0,))[0]
-                self.record(name, status, not status or status.st_size <= largest or name in self.touched)
-                after = self.version(name)
-                changed = before != after or bool(after and after[0] is None and known)
-                if changed and (not status or ours(changed_at(status))) and ".git" not in name.split("/"):
-                    changes[name] = [before, after]
-            return changes
-
-    def keep(self, path: Path, ours: Callable[[float], bool]) -> None:
-        """Before a file tool writes: cover this file, as it is now unless an earlier command already changed it."""
-        name = self.name_of(path)
-        with self.transaction():
-            status = self.status_of(name)
-            scanned = path.is_relative_to(self.workdir) and not REBUILT_FOLDERS & set(name.split("/")[:-1])
-            by_person = status and not ours(changed_at(status))
-            if by_person or (name not in self.touched and (self.too_many or not scanned)):
-                self.record(name, status)
-            self.touched.add(name)
-
-    def restore(self, changes: Json) -> tuple[list[str], list[str]]:
-        """Put each file back to its first version if it still is its second. Returns those restored and skipped."""
-        restored, skipped = [], []
-        removals = sorted((name for name in changes if changes[name][0] is None), reverse=True)
-        with self.transaction(), uninterrupted():
-            for name in [*removals, *sorted(changes.keys() - removals)]:
-                wanted, expected = changes[name]
-                self.record(name, self.status_of(name))
-                try:
-                    if (now := self.version(name)) != wanted or (now and now[0] is None):
-                        if now != expected:
-                            raise OSError(0, "changed since")
-                        self.put(self.workdir / name, wanted, now)
-                        if is_file(wanted) or is_file(expected):
-                            restored.append(name)
-                except OSError as error:
-                    skipped.append(f"{name} ({error.strerror})")
-        return sorted(restored), sorted(skipped)
-
-    def put(self, path: Path, wanted: Version, now: Version) -> None:
-        if (data := self.content(wanted)) is None or (now and now[0] is None):
-            raise OSError(0, "too large or too old for a copy to be kept")
-        if path.parent.resolve() != path.parent:
-            raise OSError(0, "its folder is now a link")
-        if now and (not wanted or stat.S_IFMT(now[1]) != stat.S_IFMT(wanted[1]) or stat.S_ISLNK(now[1])):
-            if stat.S_ISDIR(now[1]):
-                shutil.rmtree(path / "__pycache__", ignore_errors=True)
-                path.rmdir()
-            else:
-                if WINDOWS and stat.S_ISREG(now[1]):  # it does not delete a read-only file
-                    path.chmod(stat.S_IWUSR)
-                path.unlink()
-        if not wanted:
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if stat.S_ISLNK(wanted[1]):
-            return path.symlink_to(os.fsdecode(data))
-        if stat.S_ISDIR(wanted[1]):
-            path.mkdir(exist_ok=True)
-        else:
-            with contextlib.suppress(OSError):
-                path.chmod(wanted[1] | stat.S_IWUSR)
-            write_bytes(path, data, stat.S_IMODE(wanted[1]))
-        path.chmod(stat.S_IMODE(wanted[1]))
-
-    def prune(self, needed: Json) -> None:
-        """Past the store's limit, drop the oldest contents that are neither in the tree nor in the last turn."""
-        pages = """SELECT (page_count - freelist_count) * page_size
-                   FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
-        with self.transaction():
-            if (excess := self.store.execute(pages).fetchone()[0] - MAX_STORE) <= 0:
-                return
-            live = {entry[1] for entry in self.index.values()} | {v[0] for pair in needed.values() for v in pair if v}
-            oldest_first = self.store.execute("SELECT digest, length(data) FROM contents ORDER BY rowid").fetchall()
-            for digest, size in oldest_first:
-                if digest not in live and excess > -MAX_STORE // 10:
-                    self.store.execute("DELETE FROM contents WHERE digest = ?", [digest])
-                    excess -= size
-
-
-def largest_kept(sizes: list[int]) -> int:
-    """The size of the largest file to keep, so that the smaller ones together stay within the tree's limit."""
-    if sum(sizes) <= MAX_TREE_BYTES:
-        return MAX_FILE
-    sizes = sorted(size for size in sizes if size <= MAX_FILE)
-    over = (size for size, total in zip(sizes, itertools.accumulate(sizes), strict=True) if total > MAX_TREE_BYTES)
-    return next(over, MAX_FILE + 1) - 1
 
 
 def survey(paths: Iterable[Path]) -> dict[str, int]:
@@ -2366,6 +2183,826 @@ def survey(paths: Iterable[Path]) -> dict[str, int]:
                 found[str(path)] = signature(status)
     return found
 
+
+def is_file(version: Version) -> bool:
+    """Neither absent nor a folder, whose digest is empty."""
+    return bool(version and version[0] != "")
+
+
+def change_title(name: str, before: Version, after: Version) -> str:
+    return name + (" (new)" if not before else " (deleted)" if not after else "")
+
+
+def signature(status: os.stat_result) -> int:
+    return hash(status_fields(status))
+
+
+def changed_at(path: Path) -> float | None:
+    """Programs set mtime freely, but on Windows ctime is only the time of creation."""
+    with contextlib.suppress(OSError):
+        status = path.lstat()
+        return max(status.st_mtime, status.st_ctime) if WINDOWS else status.st_ctime
+    return None
+
+
+def prefixes_of(folder: str) -> list[str]:
+    """For a/b/, these are a/ and a/b/."""
+    return list(itertools.accumulate(f"{part}/" for part in folder.split("/")[:-1]))
+
+
+def is_marked_as_output(folder: str, names: Collection[str]) -> bool:
+    """Whether what a folder holds shows that a tool made it. A build among the sources does not count."""
+    if folder.endswith("__pycache__/"):
+        return all(".pyc" in name for name in names)
+    if folder.endswith("/node_modules/") and os.path.exists(f"{folder}../package.json"):
+        return True
+    return not OUTPUT_MARKERS.isdisjoint(names) and PROJECT_FILES.isdisjoint(names)
+
+
+def largest_kept(sizes: Iterable[int]) -> int:
+    """The size of the largest file to copy, so that the smaller ones together stay within the tree's limit."""
+    ordered = sorted(sizes)
+    totals = zip(ordered, itertools.accumulate(ordered), strict=True)
+    return next((size - 1 for size, total in totals if total > MAX_TREE_BYTES), MAX_TREE_BYTES)
+
+
+class Watcher:
+    """Has Linux say which folders changed, so that a scan need not visit the others."""
+
+    CHANGES = 0xFCE  # inotify's events for a write, new attributes, a move, a creation and a deletion
+    # By statfs: ext4, XFS, Btrfs, F2FS, ZFS, tmpfs and overlayfs. A shared one can change behind this kernel's back.
+    LOCAL_DISKS = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1, 0x01021994, 0x794C7630)
+
+    def __init__(self, root: Path) -> None:
+        self.root = os.fsencode(os.path.join(root, ""))
+        self.folders: dict[int, str] = {}  # by inotify's number
+        self.descriptor = -1
+        if sys.platform == "linux":
+            self.libc = ctypes.CDLL(None)
+            disk = (ctypes.c_long * 32)()
+            self.libc.statfs(self.root, disk)
+            if disk[0] in self.LOCAL_DISKS:
+                self.descriptor = self.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def add(self, folder: str) -> None:
+        if self.descriptor < 0:
+            return
+        number = self.libc.inotify_add_watch(self.descriptor, self.root + os.fsencode(folder), self.CHANGES)
+        self.folders[number] = folder
+        if number < 0 and os.access(self.root + os.fsencode(folder), os.R_OK):  # the system allows no more watches
+            self.close()
+
+    def changed(self) -> set[str] | None:
+        """The folders that changed since the last call, or None if any of them may have."""
+        if self.descriptor < 0:
+            return None
+        numbers, header = set(), struct.Struct("iIII")
+        with contextlib.suppress(BlockingIOError):
+            while events := os.read(self.descriptor, 65536):
+                position = 0
+                while position < len(events):
+                    number, _, _, name_length = header.unpack_from(events, position)
+                    numbers.add(number)
+                    position += header.size + name_length
+        overflowed = -1 in numbers
+        return None if overflowed or not self.folders else {self.folders[number] for number in numbers}
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+        self.descriptor = -1
+
+
+# --- What git holds
+
+IN_GIT = "git:"  # starts a digest of the form git:BLOB:SIZE, for content that is not copied until it changes
+
+
+def repository_root(folder: Path) -> Path | None:
+    return next((parent for parent in (folder, *folder.parents) if os.path.exists(parent / ".git")), None)
+
+
+def git_folder(root: Path) -> Path:
+    """In a worktree or a submodule, .git is a file that names the real one."""
+    with contextlib.suppress(OSError):
+        if (root / ".git").is_file():
+            return root / os.fsdecode((root / ".git").read_bytes()).removeprefix("gitdir: ").strip()
+    return root / ".git"
+
+
+def git_text(folder: Path, *arguments: str, given: Iterable[str] = ()) -> str:
+    return os.fsdecode(git(folder, *arguments, given=os.fsencode("".join(given))) or b"")
+
+
+def singled_out(top: Path, folders: Collection[str]) -> list[str]:
+    """The folders in which git ignores a new file, but not because it ignores the folder around them."""
+    probes = {folder: (f"./{folder}new", f"./{Path(folder).parent.as_posix()}") for folder in folders}
+    ignored = ignored_by_git(top, [*itertools.chain(*probes.values())], even_tracked=True)
+    return [folder for folder, (inside, around) in probes.items() if inside in ignored and around not in ignored]
+
+
+def checkouts_of(blob: bytes) -> Iterator[bytes]:
+    """The two forms that a blob can take in the workdir with no filter."""
+    yield blob
+    yield blob.replace(b"\n", b"\r\n")
+
+
+def is_checkout_of(blob_id: str, data: bytes) -> bool:
+    algorithm = hashlib.sha1 if len(blob_id) == 40 else hashlib.sha256
+    all_crlf = data.count(b"\r\n") == data.count(b"\n")
+    blobs = [data, data.replace(b"\r\n", b"\n")] if all_crlf else [data]
+    return any(algorithm(b"blob %d\0%s" % (len(blob), blob)).hexdigest() == blob_id for blob in blobs)
+
+
+class Repository:
+    """The repository that the workdir is in. It is only asked, and never in a way that runs a filter or a hook."""
+
+    def __init__(self, root: Path, workdir: Path) -> None:
+        self.root, self.folder = root, git_folder(root)
+        self.prefix = "".join(f"{part}/" for part in workdir.relative_to(root).parts)
+        self.described: tuple[object, dict[str, str]] = (None, {})
+
+    def index_signature(self) -> object:
+        return survey([self.folder / "index"])
+
+    def blob_ids(self) -> set[str]:
+        """What the index names, which no `git gc` removes."""
+        return {line[7:].partition(" ")[0] for line in git_text(self.root, "ls-files", "-sz").split("\0")}
+
+    def files(self) -> dict[str, tuple[str, str, str, str]]:
+        """Each unfiltered file's blob, name, time and size, as git last saw it. With no time, it must be compared."""
+        unfiltered = ":(attr:!filter !working-tree-encoding)"
+        listing = git_text(self.root, "ls-files", "-sz", "--debug", "--", unfiltered)
+        times = r".*+\n  mtime: (.*+)" if WINDOWS else r"  ctime: (.*+)\n.*+"
+        entry = rf"100\d+ (\w++) \d\t{re.escape(self.prefix)}([^\0]*+)\0{times}\n.*+\n.*+\n  size: (\d+)"
+        return {row[1]: row for row in re.findall(entry, listing)}
+
+    def converts_text(self) -> bool:
+        if git_text(self.root, "config", "core.autocrlf").strip() not in ("", "false"):
+            return True
+        return bool(git(self.root, "ls-files", "--", ":(exclude,attr:!text !eol !crlf !ident)"))
+
+    def exact_files(self) -> dict[str, tuple[str, str, str, str]]:
+        """As `files`. Where git converts text, only a file as long as its blob is known to equal it."""
+        converts = in_background(self.converts_text)
+        files = self.files()
+        if converts.result():
+            asked = (f"{row[0]}\n" for row in files.values())
+            sizes = git_text(self.root, "cat-file", "--batch-check=%(objectsize)", "--buffer", given=asked).split("\n")
+            rows = zip(files.values(), sizes, strict=False)
+            return {row[1]: row if row[3] == size else (row[0], row[1], "", "") for row, size in rows}
+        return files
+
+    def contents(self, digests: Sequence[str], folder: Path) -> Iterator[tuple[str, bytes]]:
+        """The workdir's exact bytes for each of these that a git folder has."""
+        totals = itertools.accumulate(int(digest.split(":")[2]) for digest in digests)
+        for _, group in itertools.groupby(zip(digests, totals, strict=True), lambda pair: pair[1] // MAX_FILE):
+            batch = [digest for digest, _ in group]
+            asked = "".join(f"{digest.split(':')[1]}\n" for digest in batch).encode()
+            answers = io.BytesIO(git(self.root, f"--git-dir={folder}", "cat-file", "--batch", given=asked) or b"")
+            for digest in batch:
+                if (header := answers.readline().split())[1:2] == [b"blob"]:
+                    blob, size = answers.read(int(header[2]) + 1)[:-1], int(digest.split(":")[2])
+                    yield from itertools.islice(((digest, data) for data in checkouts_of(blob) if len(data) == size), 1)
+
+    def state(self) -> dict[str, str]:
+        """What undo leaves as it is, each under the words that tell the person so."""
+        mark = changed_at(self.folder), survey([self.folder / "refs"])
+        if mark != self.described[0]:
+            lines = git_text(self.root, "show-ref", "--head").splitlines()
+            refs = {name: commit for commit, name in map(str.split, lines)}
+            head = refs.pop("HEAD", "")
+            branch = git_text(self.root, "symbolic-ref", "-q", "HEAD").strip()
+            state = {f"git's {name.removeprefix('refs/')}": commit for name, commit in refs.items() if name != branch}
+            state[f"git's HEAD, now at commit {head[:7]} on {branch.removeprefix('refs/heads/') or 'no branch'}"] = head
+            state["what is staged in git"] = git_text(self.root, "diff-index", "--cached", "HEAD")
+            self.described = mark, state
+        return self.described[1]
+
+
+# --- The store
+
+LARGE = "file-"  # starts a digest of the form file-INODE-SIZE-MTIME, which names a whole file in the store
+MAX_LEASES = 200
+
+
+def large_digest(status: os.stat_result) -> str:
+    return f"{LARGE}{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+
+
+def size_in(digest: str) -> int:
+    return int(digest.split("-")[2])
+
+
+def same_large_file(digest: str, other: str) -> bool:
+    """A copy has an inode of its own, but keeps the size and the time."""
+    return digest.split("-", 2)[2:] == other.split("-", 2)[2:]
+
+
+def holds_large(path: Path, digest: str) -> bool:
+    with contextlib.suppress(OSError):
+        return same_large_file(digest, large_digest(path.stat()))
+    return False
+
+
+def same_version(one: Version, other: Version) -> bool:
+    if one and other and all((version[0] or "").startswith(LARGE) for version in (one, other)):
+        return one[1] == other[1] and same_large_file(one[0], other[0])
+    return one == other and not (one and one[0] is None)
+
+
+def share(source: Path, target: Path) -> None:
+    """Give a file a second name at no cost: a reflink where the disk has them, or else a hard link."""
+    if sys.platform == "darwin" and system_call("clonefile", bytes(source), bytes(target), 0)() == 0:
+        return
+    if sys.platform == "linux":
+        with source.open("rb") as old, target.open("xb") as new, contextlib.suppress(OSError):
+            fcntl.ioctl(new, fcntl.FICLONE, old.fileno())
+            return shutil.copystat(source, target)
+        target.unlink()
+    target.hardlink_to(source)
+
+
+class LargeFiles:
+    """Keeps files without copying them. One that is only hard-linked is copied before it is written in place."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.live: dict[str, Path] = {}  # by digest, where each was last seen
+
+    def keep(self, path: Path) -> str:
+        digest = large_digest(path.lstat())
+        self.live[digest] = path
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        with contextlib.suppress(OSError):  # kept already, or on another disk, where `guarding` stands in
+            share(path, self.folder / digest)
+        return digest
+
+    def has(self, digest: str) -> bool:
+        return holds_large(self.folder / digest, digest)
+
+    def exposed(self) -> dict[str, Path]:
+        """Those that have no copy of their own, each with where its bytes are."""
+        self.live = {digest: path for digest, path in self.live.items() if holds_large(path, digest)}
+        found = {digest: path for digest, path in self.live.items() if not self.has(digest)}
+        for kept in self.folder.glob(f"{LARGE}*"):
+            with contextlib.suppress(OSError):
+                if kept.stat().st_nlink > 1 and self.has(kept.name):
+                    found[kept.name] = kept
+        return found
+
+    def copy(self, digest: str, source: Path) -> bool:
+        """Give one a copy of its own, if the disk has room to spare."""
+        draft = self.folder / f"draft-{os.urandom(6).hex()}"
+        try:
+            if size_in(digest) > shutil.disk_usage(self.folder).free // 2:
+                return False
+            shutil.copy2(source, draft)
+            return holds_large(source, digest) and bool(draft.replace(self.folder / digest))
+        except OSError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[Callable[[], None]]:
+        """For the length of a command. Gives a function to call often, which copies what is about to be written."""
+        exposed = self.exposed()
+        largest = largest_kept(map(size_in, exposed.keys() | self.live.keys()))
+        leases: dict[str, int] = {}
+        for digest in sorted(exposed, key=size_in, reverse=True)[:MAX_LEASES]:
+            with contextlib.suppress(OSError):
+                leases[digest] = lease(exposed[digest])
+            is_log = self.live.get(digest, exposed[digest]).suffix == ".log"  # it would be copied at every step
+            if digest not in leases and MAX_FILE < size_in(digest) <= largest and not is_log:
+                self.copy(digest, exposed[digest])
+
+        def release(digest: str, save: bool) -> None:
+            if save:
+                self.copy(digest, Path(f"/proc/self/fd/{leases[digest]}"))
+            os.close(leases.pop(digest))
+
+        def serve_writers() -> None:
+            for digest in [digest for digest, descriptor in leases.items() if is_wanted(descriptor)]:
+                release(digest, save=True)
+
+        try:
+            yield serve_writers
+        finally:
+            for digest in list(leases):  # one on another disk may be gone by now, but it is still open
+                release(digest, save=is_wanted(leases[digest]) or not holds_large(exposed[digest], digest))
+
+    def prune(self, needed: Collection[str]) -> None:
+        """Drop what was overwritten, and then the oldest, once they take a quarter of the disk's free space."""
+        unused = [path for path in self.folder.glob(f"{LARGE}*") if path.name not in needed]
+        room = max(MAX_STORE, shutil.disk_usage(self.folder).free // 4) if unused else 0
+        for path in sorted(unused, key=os.path.getctime, reverse=True):
+            room -= size_in(path.name) if self.has(path.name) else 0
+            if room < 0 or not self.has(path.name):
+                path.unlink()
+
+
+def lease(path: Path) -> int:
+    """Open a file so that Linux holds up whoever would write to it, until we close it or 45 seconds pass."""
+    if sys.platform != "linux":
+        raise OSError("only Linux has leases")
+    with path.open("rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the usual signal would end this process
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        return os.dup(file.fileno())
+
+
+def is_wanted(leased: int) -> bool:
+    return sys.platform == "linux" and fcntl.fcntl(leased, fcntl.F_GETLEASE) == fcntl.F_UNLCK
+
+
+def remove_if_old(marker: Path, paths: Iterable[Path]) -> None:
+    with contextlib.suppress(OSError):
+        if marker.stat().st_mtime < time.time() - STORE_DAYS * 86400:
+            for path in list(paths):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+type Entry = Sequence[Any]  # a signature, which is 0 if the file must be read again, and then its version
+type Folders = dict[str, dict[str, Entry]]  # by the folder's prefix, such as "" or "src/", and then by name
+VERSION_1_TURN = 0.0  # stands for any turn that 0.1.0 left unfinished
+STORE_SCHEMA = """
+    PRAGMA page_size = 16384; -- most source files then fit in one page
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4000000;
+    CREATE TABLE IF NOT EXISTS contents (digest TEXT PRIMARY KEY, data BLOB);
+    CREATE TABLE IF NOT EXISTS folders (name BLOB PRIMARY KEY, entries TEXT);
+    CREATE TABLE IF NOT EXISTS turns (id REAL PRIMARY KEY, record TEXT, began REAL, alive REAL, ended INTEGER);
+    CREATE TABLE IF NOT EXISTS earlier (turn REAL, name BLOB, entries TEXT, PRIMARY KEY (turn, name));
+"""
+
+
+class Store:
+    """One workdir's contents and its tree as last seen, outside it. The agents that work there share it."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.lock = file, threading.RLock()
+        self.large = LargeFiles(file.with_suffix(".files"))
+
+    @functools.cached_property
+    def database(self) -> sqlite3.Connection:
+        self.file.parent.mkdir(mode=0o700, exist_ok=True)
+        self.file.touch(0o600)
+        for other in list(self.file.parent.glob("*.sqlite")):
+            remove_if_old(other, other.parent.glob(f"{other.stem}.*"))
+        database = sqlite3.connect(self.file, timeout=60, check_same_thread=False)
+        database.executescript(STORE_SCHEMA)
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            version = database.execute("PRAGMA user_version").fetchone()[0]
+            if version == 1:
+                migrate_store(database)
+            if version < 2:
+                database.execute("PRAGMA user_version = 2")
+        return database
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self.lock:
+            try:
+                with self.database:
+                    yield self.database
+            except sqlite3.Error as error:
+                raise OSError(0, str(error), str(self.file)) from None
+
+    def add(self, data: bytes) -> str:
+        digest = digest_of(data)
+        self.database.execute("INSERT OR IGNORE INTO contents VALUES (?, ?)", [digest, data])
+        return digest
+
+    def content(self, version: Version) -> bytes | None:
+        """None for one that is large, or that is no longer kept."""
+        if not version or version[0] == "":
+            return b""
+        with self.transaction() as database:
+            row = database.execute("SELECT data FROM contents WHERE digest = ?", version[:1]).fetchone()
+        return row[0] if row else None
+
+    def load(self, turn: float | None = None) -> Folders:
+        """The tree as last seen, or as it was before the command in which that turn was killed."""
+        rows = self.database.execute("SELECT name, entries FROM folders").fetchall()
+        rows += self.database.execute("SELECT name, entries FROM earlier WHERE turn = ?", [turn])
+        return {name.decode("utf-8", "surrogatepass"): json.loads(entries) for name, entries in rows}
+
+    def prune(self, needed: Callable[[], set[str]]) -> None:
+        """Past the store's limit, drop the oldest contents that are not needed."""
+        pages = """SELECT (page_count - freelist_count) * page_size
+                   FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+        with self.transaction() as database:
+            if self.large.folder.exists():
+                self.large.prune(needed())
+            if (excess := database.execute(pages).fetchone()[0] - MAX_STORE) <= 0:
+                return
+            spared = needed()
+            for digest, size in database.execute("SELECT digest, length(data) FROM contents ORDER BY rowid").fetchall():
+                if digest not in spared and excess > -MAX_STORE // 10:
+                    database.execute("DELETE FROM contents WHERE digest = ?", [digest])
+                    excess -= size
+
+
+def save_folders(database: sqlite3.Connection, folders: Folders) -> None:
+    """A turn that is in a command keeps the rows as they were, in case it is killed before it can compare."""
+    rows = [(name.encode("utf-8", "surrogatepass"), json.dumps(entries)) for name, entries in folders.items()]
+    set_aside = """INSERT OR IGNORE INTO earlier
+                   VALUES (:turn, :name, coalesce((SELECT entries FROM folders WHERE name = :name), '{}'))"""
+    for (turn,) in database.execute("SELECT id FROM turns WHERE began IS NOT NULL").fetchall() if rows else ():
+        database.executemany(set_aside, ({"turn": turn, "name": name} for name, _ in rows))
+    database.executemany("REPLACE INTO folders VALUES (?, ?)", (row for row in rows if row[1] != "{}"))
+    database.executemany("DELETE FROM folders WHERE name = ?", (row[:1] for row in rows if row[1] == "{}"))
+
+
+def migrate_store(database: sqlite3.Connection) -> None:
+    """Version 1 had a row for each file. Its contents stay as they are."""
+    folders: Folders = {}
+    for key, digest, mode in database.execute("SELECT name, digest, mode FROM files").fetchall():
+        folder, slash, name = key.decode("utf-8", "surrogatepass").rpartition("/")
+        folders.setdefault(folder + slash, {})[name] = (0, digest, mode)
+    save_folders(database, folders)
+    database.execute("INSERT INTO turns VALUES (?, '{}', NULL, ?, 0)", [VERSION_1_TURN, time.time()])
+    database.execute("INSERT INTO earlier SELECT ?, * FROM folders", [VERSION_1_TURN])
+    database.execute("DROP TABLE files")
+
+
+# --- Scanning
+
+
+@dataclass
+class Differences:
+    """Where the disk differs from the tree as last seen."""
+
+    stale: dict[str, dict[str, Status]] = field(default_factory=dict)  # new or changed, by folder and name
+    gone: dict[str, Entry] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)  # whose rows must be saved
+    count: int = 0
+
+
+class Snapshots:
+    """The workdir's files as last seen, each with a way to get its content back. Nothing here changes a .git."""
+
+    def __init__(self, workdir: Path, file: Path, excluded: Sequence[Path]) -> None:
+        self.workdir, self.store = workdir, Store(file)
+        self.excluded = {self.name_of(path) for path in excluded if path.is_relative_to(workdir)}
+        self.folders: Folders = {}
+        self.watcher: Watcher | None = None
+        self.repository: Repository | None = None
+        self.spare_git: Path | None = None  # a copy of .git, for when a command has destroyed it
+        self.checked_index: object = None  # git's index, when it last named every blob that we rely on
+        self.suspects: set[str] = set()  # folders that may be a build's output
+        self.outputs: dict[str, set[str]] = {}  # those that are, each with what git tracks inside it
+        self.special: dict[str, list[str]] = {}  # by folder, names that may be protected or hold secrets
+        self.too_many = False
+
+    def name_of(self, path: Path) -> str:
+        return (path.relative_to(self.workdir) if path.is_relative_to(self.workdir) else path).as_posix()
+
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        for folder, entries in list(self.folders.items()):
+            yield from ((folder + name, entry) for name, entry in list(entries.items()))
+
+    def special_names(self) -> list[str]:
+        return [folder + name for folder, names in list(self.special.items()) for name in names]
+
+    def scan(self, kind: Literal["start", "between", "command"], killed_turn: float | None = None) -> Json:
+        """Bring the tree up to date, and return the changes. Only a command's are sure to be in the store."""
+        if self.too_many:
+            return {}
+        with self.store.transaction() as database:
+            try:
+                if killed_turn is not None or not self.watcher:
+                    self.load(killed_turn)
+                changes = self.update(kind, rejudge=kind == "start" or killed_turn is not None)
+                database.commit()
+            except BaseException:
+                self.close()  # the tree must not name contents that are rolled back
+                raise
+        return changes
+
+    def load(self, killed_turn: float | None) -> None:
+        self.close()
+        self.folders, self.watcher = self.store.load(killed_turn), Watcher(self.workdir)
+        for entries in self.folders.values():  # `LargeFiles` must meet each of its files again
+            entries |= {name: (0, *entry[1:]) for name, entry in entries.items() if (entry[1] or "").startswith(LARGE)}
+
+    def update(self, kind: str, rejudge: bool) -> Json:
+        if not self.repository and (root := repository_root(self.workdir)):
+            self.repository = Repository(root, self.workdir)
+        index = self.repository and self.repository.index_signature()
+        first = not self.folders
+        held = in_background(self.repository.exact_files) if first and self.repository else None
+        found = self.compare(rejudge)
+        if self.too_many:
+            self.folders = {}
+            self.close()
+            return {}
+        sizes = (status[1] for stale in found.stale.values() for status in stale.values())
+        worth_asking = any(total > MB for total in itertools.accumulate(sizes))
+        files = {}
+        if self.repository and kind != "command" and worth_asking:
+            files = held.result() if held else self.repository.exact_files()
+        changes = self.record(found, files, report=kind != "start")
+        if kind == "command":
+            self.copy_from_git(changes)
+        if index != self.checked_index:
+            if self.repository and not first:
+                self.copy_unheld(functools.cache(self.repository.blob_ids))
+            self.checked_index = index
+        save_folders(self.store.database, {folder: self.folders.get(folder, {}) for folder in found.folders})
+        return changes
+
+    def compare(self, rejudge: bool) -> Differences:
+        """List each folder that may have changed. Git is asked about possible outputs together, at the end."""
+        assert self.watcher
+        found, changed = Differences(), self.watcher.changed()
+        starts = [""] if changed is None else changed | (self.suspects if rejudge else set())
+        pending = sorted(starts, reverse=True)  # a folder before what is inside it
+        self.folders.setdefault("", {})
+        visited: set[str] = set()
+        undecided: dict[str, bool] = {}  # and whether each is marked as output
+        decided: set[str] = set()
+        while (pending or undecided) and not self.too_many:
+            if not pending:
+                self.judge(undecided)
+                decided.update(undecided)
+                pending, undecided = sorted(undecided, reverse=True), {}
+            folder = pending.pop()
+            if folder in visited or folder not in self.folders or (listing := self.listing(folder)) is None:
+                continue
+            # Within a turn a verdict stands, or a folder's files would seem to come or go with it.
+            is_new = not (self.folders[folder] or folder in self.outputs)
+            if folder and folder not in decided and (rejudge or is_new):
+                marked = is_marked_as_output(f"{self.workdir}/{folder}", listing)
+                if marked or folder.split("/")[-2] in OUTPUT_NAMES or folder in self.outputs:
+                    undecided[folder] = marked
+                    continue
+            visited.add(folder)
+            enter_all = changed is None or folder.startswith(tuple(decided))
+            pending += self.compare_folder(folder, listing, found, enter_all)
+            self.too_many = found.count > MAX_TREE_FILES
+        return found
+
+    def listing(self, folder: str) -> dict[str, os.DirEntry[str]] | None:
+        """None if it cannot be read, which is not the same as empty."""
+        assert self.watcher
+        self.watcher.add(folder)
+        with contextlib.suppress(OSError), os.scandir(f"{self.workdir}/{folder}") as entries:
+            return {entry.name: entry for entry in entries}
+        return None
+
+    def judge(self, suspects: dict[str, bool]) -> None:
+        """A folder is output if it is marked so, or if it has a usual name and git ignores what is made in it."""
+        self.suspects.update(suspects)
+        by_repository = collections.defaultdict(list)
+        for folder in suspects:
+            self.outputs.pop(folder, None)
+            by_repository[repository_root(self.workdir / folder)].append(folder)
+        for root, folders in by_repository.items():
+            marked = [folder for folder in folders if suspects[folder]]
+            self.outputs |= {folder: set() for folder in marked}
+            if root:
+                top = f"{self.name_of(root)}/" if self.workdir in root.parents else ""
+                unmarked = [folder.removeprefix(top) for folder in folders if not suspects[folder]]
+                ignored = [top + folder for folder in singled_out(self.workdir / top, unmarked)]
+                self.outputs |= {folder: set() for folder in ignored}
+                self.note_tracked(top, [name for name in marked + ignored if not name.endswith("__pycache__/")])
+
+    def note_tracked(self, top: str, outputs: list[str]) -> None:
+        """What a repository tracks is source, wherever it is. Each path is noted with the folders that lead to it."""
+        for batch in itertools.batched(outputs, 200, strict=False):
+            asked = (f"./{folder.removeprefix(top)}" for folder in batch)
+            for name in git_text(self.workdir / top, "--literal-pathspecs", "ls-files", "-z", *asked).split("\0")[:-1]:
+                steps = prefixes_of(f"{top}{name}/")
+                for folder in self.outputs.keys() & steps:
+                    self.outputs[folder].update(steps)
+
+    def covered(self, folder: str, listing: dict[str, os.DirEntry[str]]) -> dict[str, os.DirEntry[str]]:
+        """The part of a listing that undo is for."""
+        if ".git" in listing or self.excluded:
+            listing = {name: e for name, e in listing.items() if name != ".git" and folder + name not in self.excluded}
+        for output in self.outputs.keys() & prefixes_of(folder):
+            listing = {name: entry for name, entry in listing.items() if f"{folder}{name}/" in self.outputs[output]}
+        return listing
+
+    def compare_folder(
+        self, folder: str, listing: dict[str, os.DirEntry[str]], found: Differences, enter_all: bool
+    ) -> list[str]:
+        """Note what differs in one folder, and return the folders to enter next."""
+        self.special[folder] = [name for name in listing if name[0] == "." or name.endswith(SECRET_ENDINGS)]
+        known, covered = self.folders[folder], self.covered(folder, listing)
+        stale: dict[str, Status] = {}
+        inner = []
+        for name, entry in covered.items():
+            try:
+                status = status_fields(entry.stat(follow_symlinks=False))
+            except OSError:
+                continue
+            if name not in known or known[name][0] != hash(status):
+                stale[name] = status
+            if stat.S_ISDIR(status[0]) and not entry.is_junction():
+                if name not in known or f"{folder}{name}/" not in self.folders:
+                    self.folders[f"{folder}{name}/"] = {}
+                if enter_all or name in stale:
+                    inner.append(f"{folder}{name}/")
+            elif name in known and known[name][1] == "":
+                self.forget(f"{folder}{name}/", found, gone=True)
+        for name in known.keys() - covered.keys():
+            entry_before = known.pop(name)
+            if name not in listing:
+                found.gone[folder + name] = entry_before
+            self.forget(f"{folder}{name}/", found, gone=name not in listing)
+            found.folders.add(folder)
+        if stale:
+            found.stale[folder] = stale
+            found.folders.add(folder)
+        found.count += len(covered)
+        return inner
+
+    def forget(self, top: str, found: Differences, gone: bool) -> None:
+        """Drop a folder and all below it, which is gone, or else has turned out to be output."""
+        pending = [top] if top in self.folders else []
+        while pending:
+            folder = pending.pop()
+            entries = self.folders.pop(folder, {})
+            self.special.pop(folder, None)
+            self.outputs.pop(folder, None)
+            self.suspects.discard(folder)
+            found.folders.add(folder)
+            found.stale.pop(folder, None)
+            found.gone |= {folder + name: entry for name, entry in entries.items() if gone}
+            pending += [f"{folder}{name}/" for name, entry in entries.items() if entry[1] == ""]
+
+    def record(self, found: Differences, files: Mapping[str, tuple[str, ...]], report: bool) -> Json:
+        """Give each stale file its version, and return those that differ from before."""
+        before = dict(found.gone)
+        if report:
+            for folder, stale in found.stale.items():
+                before |= {folder + name: self.folders[folder].get(name, ()) for name in stale}
+        unheld = self.adopt(found, files)
+        largest = min(MAX_FILE, largest_kept(status[1] for _, _, status in unheld))
+        for folder, name, status in unheld:
+            old = self.folders[folder].get(name, (0, ""))[1] or ""
+            blob_id = old.split(":")[1] if old.startswith(IN_GIT) else files.get(folder + name, [""])[0]
+            large = status[1] > largest or (old.startswith(LARGE) and holds_large(self.workdir / folder / name, old))
+            version = self.read(self.workdir / folder / name, status[0], large, blob_id)
+            # A file written a moment ago could change again within the same tick of the clock.
+            settled = large or abs(time.time() - status[2] / 1e9) > 2
+            self.folders[folder][name] = (hash(status) if settled else 0, *version)
+        changes = {}
+        for path, entry in before.items():
+            parent, slash, name = path.rpartition("/")
+            pair = [list(side[1:]) or None for side in (entry, self.folders.get(parent + slash, {}).get(name, ()))]
+            if pair[0] != pair[1] and not (f"{path}/" in self.outputs and not any(map(is_file, pair))):
+                changes[path] = pair
+        return changes
+
+    def adopt(self, found: Differences, files: Mapping[str, tuple[str, ...]]) -> list[tuple[str, str, Status]]:
+        """Record, unread, the files that are as git last saw them. Returns the others."""
+        unheld = []
+        # Git cannot vouch for a file that changed within the tick in which it wrote its index.
+        written = self.repository and files and changed_at(self.repository.folder / "index")
+        latest, clock = int(((written or 0) - 1e-6) * 1e9), 2 if WINDOWS else 3
+        for folder, stale in found.stale.items():
+            entries = self.folders[folder]
+            for name, status in stale.items():
+                row, moment = files.get(folder + name), status[clock]
+                if row and moment < latest and row[2] == f"{moment // 10**9}:{moment % 10**9}":
+                    if row[3] == str(status[1]) and status[1] <= MAX_FILE:
+                        entries[name] = (hash(status), f"{IN_GIT}{row[0]}:{row[3]}", status[0] & MODE_BITS)
+                        continue
+                unheld.append((folder, name, status))
+        return unheld
+
+    def read(self, path: Path, mode: int, large: bool, blob_id: str = "") -> list[Any]:
+        """A file's version, with its content kept unless it equals that blob."""
+        digest = "" if stat.S_ISDIR(mode) else None
+        with contextlib.suppress(OSError):
+            if stat.S_ISLNK(mode):
+                digest = self.store.add(os.fsencode(os.readlink(path)))
+            elif stat.S_ISREG(mode) and large:
+                digest = self.store.large.keep(path)
+            elif stat.S_ISREG(mode):
+                data = path.read_bytes()
+                held = blob_id and is_checkout_of(blob_id, data)
+                digest = f"{IN_GIT}{blob_id}:{len(data)}" if held else self.store.add(data)
+        return [digest, mode & MODE_BITS]
+
+    def look(self, name: str, like: Version = None) -> Version:
+        """One file's version now, wherever it is. It is kept in the same way as `like`, so that the two compare."""
+        with self.store.transaction(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            status = (self.workdir / name).lstat()
+            large = status.st_size > MAX_FILE or bool(like and (like[0] or "").startswith(LARGE))
+            return self.read(self.workdir / name, status.st_mode, large)
+        return None
+
+    def copy_from_git(self, changes: Json) -> None:
+        """Once a file has changed, a rebase or `git gc` could take its old blob away."""
+        versions = [side for pair in changes.values() for side in pair if side and (side[0] or "").startswith(IN_GIT)]
+        copied: dict[str, str] = {}
+        if self.repository:
+            for folder in filter(None, (self.repository.folder, self.spare_git)):
+                missing = sorted({version[0] for version in versions} - copied.keys())
+                copied |= {digest: self.store.add(data) for digest, data in self.repository.contents(missing, folder)}
+        for version in versions:
+            version[0] = copied.get(version[0], version[0])
+
+    def copy_unheld(self, blob_ids: Callable[[], Collection[str]]) -> None:
+        """Copy the files whose blobs are not among these, as git may not have them for long."""
+        with self.store.transaction() as database:
+            changed = {}
+            for folder, entries in self.folders.items():
+                for name, (known, digest, mode) in entries.items():
+                    if digest and digest.startswith(IN_GIT) and digest.split(":")[1] not in blob_ids():
+                        entries[name] = (known, *self.read(self.workdir / folder / name, mode, large=False))
+                        changed[folder] = entries
+            save_folders(database, changed)
+
+    def prune(self, changes: Json) -> None:
+        """Spares what the tree and these changes need."""
+        versions = [version for pair in changes.values() for version in pair if version]
+        self.store.prune(lambda: {entry[1] for _, entry in self.entries()} | {version[0] for version in versions})
+
+    def close(self) -> None:
+        if self.watcher:
+            self.watcher.close()
+        self.watcher, self.checked_index = None, None
+
+
+# --- Putting files back
+
+
+def restore(snapshots: Snapshots, changes: Json, aside: Path) -> Undone:
+    """Put each file back to its first version if it still is its second. What that displaces goes to `aside`."""
+    undone = Undone([], [], changes={})
+    removals = sorted((name for name in changes if changes[name][0] is None), reverse=True)
+    with uninterrupted():
+        for name in [*removals, *sorted(changes.keys() - removals)]:
+            wanted, expected = changes[name]
+            try:
+                now = snapshots.look(name, expected)
+                if same_version(now, wanted):
+                    continue
+                if not same_version(now, expected):
+                    raise OSError(0, "changed since" if now != expected else "it cannot be read")
+                put(snapshots.store, snapshots.workdir / name, wanted, now, aside / name.replace(":", "").lstrip("/"))
+            except OSError as error:
+                if is_file(wanted) or is_file(expected):
+                    undone.skipped.append(f"{name} ({error.strerror})")
+                continue
+            undone.changes[name] = [now, wanted]
+            if is_file(wanted) or is_file(now):
+                (undone.restored if wanted else undone.deleted).append(name)
+    undone.deleted.reverse()
+    undone.kept = str(aside) if aside.exists() else ""
+    return undone
+
+
+def put(store: Store, path: Path, wanted: Version, now: Version, aside: Path) -> None:
+    large = bool(wanted and wanted[0] and store.large.has(wanted[0]))
+    if (data := b"" if large else store.content(wanted)) is None:
+        raise OSError(0, "no copy of it is left")
+    if path.parent.resolve() != path.parent:
+        raise OSError(0, "its folder is now a link")
+    if now:
+        clear(path, now, wanted, aside)
+    if not wanted:
+        return
+    digest, mode = wanted
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if stat.S_ISLNK(mode):
+        return path.symlink_to(os.fsdecode(data))
+    if stat.S_ISDIR(mode):
+        path.mkdir(exist_ok=True)
+    elif large:
+        try:
+            share(store.large.folder / digest, path)
+        except OSError:
+            shutil.copy2(store.large.folder / digest, path)
+    else:
+        with contextlib.suppress(OSError):
+            path.chmod(mode | stat.S_IWUSR)
+        write_bytes(path, data, stat.S_IMODE(mode))
+    path.chmod(stat.S_IMODE(mode))
+
+
+def clear(path: Path, now: list[Any], wanted: Version, aside: Path) -> None:
+    """Set aside what is at a path. A small file that will be rewritten also stays, so that it keeps its links."""
+    if stat.S_ISDIR(now[1]):
+        if not wanted or is_file(wanted):
+            if is_marked_as_output(f"{path}/__pycache__/", [cached.name for cached in path.glob("__pycache__/*")]):
+                shutil.rmtree(path / "__pycache__", ignore_errors=True)
+            path.rmdir()
+        return
+    aside.parent.mkdir(parents=True, exist_ok=True)
+    if all(side and stat.S_ISREG(side[1]) and not side[0].startswith(LARGE) for side in (now, wanted)):
+        shutil.copy2(path, aside)
+    else:
+        shutil.move(path, aside)
+
+
+# --- The safety copy
 
 GIT_CONTROLS = ("config", "config.worktree", "commondir", "hooks", "info/attributes", "objects/info/alternates")
 
@@ -2497,6 +3134,7 @@ DANGERS = frozendict({  # program: a pattern for its arguments, and why the pers
     ),
 })  # fmt: skip
 EDITORS = ("vi", "vim", "nvim", "nano", "pico", "emacs", "notepad")
+OVERWRITERS = {">", "tee", "truncate", "shred", "fallocate", "touch", "sqlite3", "gzip", "gunzip", "xz", "bzip2"}
 DISPOSABLE = (".pyc", ".o", ".obj", ".class", ".log", ".tmp", ".coverage")
 MAX_COMMAND_BYTES = 100_000
 
@@ -2523,7 +3161,7 @@ def simple_commands(command: str, depth: int = 0) -> Iterator[list[str]]:
     while pending:
         node = pending.pop()
         pending += reversed(node.named_children)
-        if node.type == "file_redirect":
+        if node.type == "file_redirect" and not node.text.startswith(b"<"):
             yield [">", *map(word_of, node.children_by_field_name("destination"))]
         if node.type == "command" and (name := node.child_by_field_name("name")):
             words, redirects = node.children_by_field_name("argument"), node.parent.children_by_field_name("redirect")
@@ -2583,20 +3221,56 @@ def rule_for(command: str) -> str:
 
 # --- A turn's changes
 
+SURE_SECONDS = 2  # what changes during a shorter command is taken to be that command's
+PULSE_SECONDS = 0.25
+
+
+@dataclass
+class Record:
+    """What a turn changed. The same fields are in TurnEnded."""
+
+    changes: Json = field(default_factory=dict)
+    doubtful: Json = field(default_factory=dict)
+    left: Json = field(default_factory=dict)
+
+    def add(self, changes: Json, sure: bool) -> None:
+        for name, (before, after) in changes.items():
+            if name in self.changes and same_version(self.changes[name][1], before):
+                before = self.changes[name][0]
+            elif name in self.changes:  # someone else's change came between, and undo stops at that
+                self.doubtful.pop(name, None)
+                self.left[name] = "its changes up to a save that was not the agent's"
+            self.changes[name] = [before, after]
+            if not sure:
+                self.doubtful[name] = after
+            if before == after:
+                del self.changes[name]
+                self.doubtful.pop(name, None)
+
+    def leave(self, changes: Json, reason: str) -> None:
+        for name, pair in changes.items():
+            if name not in self.changes and any(map(is_file, pair)):
+                self.left.setdefault(name, reason)
+
 
 class TurnChanges:
-    """Tells what the tools changed in a turn from what the person changed meanwhile, by when each change was made."""
+    """Tells what a turn's tools changed from what others did meanwhile, by a scan on each side of a command."""
 
-    def __init__(self, snapshots: Snapshots, emit: Emit, after_scan: Callable[[], None]) -> None:
-        self.snapshots, self.emit, self.after_scan = snapshots, emit, after_scan
-        self.began = 0.0
-        self.busy: list[list[float]] = []  # from when to when tools that may write were running
+    def __init__(self, snapshots: Snapshots, emit: Emit, on_start: Callable[[], None]) -> None:
+        self.snapshots, self.store, self.emit, self.on_start = snapshots, snapshots.store, emit, on_start
+        self.id, self.record = 0.0, Record()
         self.ready: Future[None] | None = None  # the snapshot at the turn's start
         self.needed = threading.Event()
+        self.wrote = False
+        self.lasting: dict[str, object] = {}  # what undo cannot take back, as it was at the turn's start
+        self.touched: Json = {}  # the versions that the running file tool found
+        self.command: contextlib.ExitStack | None = None  # open while anything in the workdir may be changing
+        self.latest: Json = {}  # what the last command changed
+        self.background = False  # whether a command may have left a process running
 
-    def begin(self) -> None:
+    def begin(self, turn_id: float) -> None:
         """Take the snapshot while the model thinks. Tools wait for it."""
-        self.busy, self.began = [], time.time()
+        self.id = turn_id
         earlier, self.needed = self.ready, (needed := threading.Event())
 
         def prepare() -> None:
@@ -2604,11 +3278,25 @@ class TurnChanges:
             with contextlib.suppress(Exception):
                 if earlier:
                     earlier.result()
-            self.snapshots.touched.clear()
-            self.snapshots.scan()
-            self.after_scan()
+            try:
+                self.snapshots.scan("start")
+            finally:
+                self.on_start()
+            self.lasting = self.lasting_state()
+            self.save(None)
 
         self.ready = in_background(prepare)
+
+    def lasting_state(self) -> dict[str, object]:
+        snapshots = self.snapshots
+        state: dict[str, object] = dict(snapshots.repository.state()) if snapshots.repository else {}
+        for root in [Path(name).parent for name in snapshots.special_names() if name.endswith("/.git")]:
+            folder = git_folder(snapshots.workdir / root)
+            state[f"git's own state in {root.as_posix()}"] = survey([folder / "HEAD", folder / "logs/HEAD"])
+        for output in snapshots.outputs:
+            if not re.search(r"cache_*/$", output):
+                state[f"{output} (a build's output)"] = True
+        return state
 
     @contextlib.contextmanager
     def running_tool(self, writes: bool) -> Iterator[None]:
@@ -2618,39 +3306,183 @@ class TurnChanges:
                 wait_for(self.ready)
         except Exception as error:
             if writes:
-                raise Stop("failed", f"Nothing was changed, as no snapshot could be kept: {cause(error)}.") from None
-        if writes and self.snapshots.too_many and not self.busy:
+                raise no_snapshot(error) from None
+        if writes and self.snapshots.too_many and not self.wrote:
             self.emit(Notice(f"Over {MAX_TREE_FILES:,} files here: /undo covers the file tools, not commands.", True))
-        if writes:
-            self.busy.append([time.time(), math.inf])
+        self.wrote |= writes
         try:
             yield
         finally:
-            if writes:
-                self.busy[-1][1] = time.time()
+            self.settle_files()
 
-    def exclude_since(self, moment: float) -> None:
-        """Do not count the time from that moment until now as the running tool's."""
-        if self.busy and self.busy[-1][1] == math.inf:
-            self.busy[-1:] = [[self.busy[-1][0], moment], [time.time(), math.inf]]
+    def keep(self, path: Path) -> None:
+        """Before a file tool writes: note this file as it is now, and the folders that must be made for it."""
+        new_folders = itertools.takewhile(lambda folder: not folder.exists(), path.parents)
+        for name in map(self.snapshots.name_of, (path, *new_folders)):
+            self.touched.setdefault(name, self.snapshots.look(name))
+        self.protect([path])
 
-    def during_tool(self, moment: float) -> bool:
-        """Whether a change at this time is a tool's. One dated before the turn or in the future was put here by one."""
-        spans = [[-math.inf, self.began], *self.busy, [time.time() + 60, math.inf]] if self.busy else []
-        early = CLOCK_SLACK if moment % 1 else 2  # some file systems round down to whole seconds
-        return any(start - early <= moment <= end + CLOCK_SLACK for start, end in spans)
+    def protect(self, paths: Iterable[Path]) -> bool:
+        """Copy those of these that are kept only by a hard link, or not at all. False if one is too large for that."""
+        large, copied = self.store.large, True
+        for status in map(os.stat, filter(os.path.isfile, paths)):
+            if status.st_size > MAX_FILE:
+                self.catch_up()
+            if (wanted := large_digest(status)) in large.live:
+                for digest, source in large.exposed().items():
+                    if same_large_file(digest, wanted):
+                        copied &= status.st_size <= MAX_STORE and large.copy(digest, source)
+        return copied
 
-    def end(self) -> Json:
-        """What the tools changed."""
-        if not self.busy:
-            return {}
+    def settle_files(self) -> None:
+        touched, self.touched = self.touched, {}
+        if touched:
+            with self.noting():
+                pairs = {name: [before, self.snapshots.look(name)] for name, before in touched.items()}
+                self.record.add({name: pair for name, pair in pairs.items() if pair[0] != pair[1]}, sure=True)
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Store what the block adds to the record, for other agents to see and in case of a crash."""
         try:
-            changes = self.snapshots.scan(self.during_tool)
-            self.snapshots.prune(changes)
-        except Exception as error:
-            self.emit(Notice(f"This turn's changes cannot be undone: {cause(error)}.", True))
-            return {}
-        return changes
+            with uninterrupted():
+                yield
+                self.save(None)
+        except OSError as error:
+            self.emit(Notice(f"This step's changes may not be undoable: {cause(error)}.", True))
+
+    def save(self, command_began: float | None, ended: bool = False) -> None:
+        row = [self.id, json.dumps(vars(self.record)), command_began, time.time(), ended]
+        with self.store.transaction() as database:
+            database.execute("REPLACE INTO turns VALUES (?, ?, ?, ?, ?)", row)
+            database.execute("DELETE FROM earlier WHERE turn = ?", [self.id])
+
+    def catch_up(self) -> None:
+        """Take in what changed while no command ran. It is someone else's, unless a background process is ours."""
+        if self.command:
+            return
+        known = self.record.changes
+        found = self.snapshots.scan("command" if self.background else "between")
+        # A file tool changes the disk and the record, but not the tree as last seen.
+        found |= {name: [known[name][1], found[name][1]] for name in found.keys() & known.keys()}
+        changes = self.without_others({name: pair for name, pair in found.items() if pair[0] != pair[1]}, self.id)
+        if self.background:
+            self.record.add(changes, sure=False)
+        else:
+            self.record.leave(changes, "changed while no tool was running")
+
+    def without_others(self, changes: Json, since: float) -> Json:
+        """These changes, but for those that another agent in this folder knows to be its own."""
+        query = "SELECT record FROM turns WHERE alive >= ? AND id != ?"
+        with self.store.transaction() as database:
+            rows = database.execute(query, [since, self.id]).fetchall() if changes else []
+        theirs: Json = {}
+        for other in (Record(**json.loads(text)) for (text,) in rows):
+            sure = (changes.keys() & other.changes.keys()) - other.doubtful.keys()
+            theirs |= {name: changes[name] for name in sure if other.changes[name][1] == changes[name][1]}
+        self.record.leave(theirs, "another agent changed it")
+        return {name: pair for name, pair in changes.items() if name not in theirs}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For a command or a plug-in, which may change anything in the workdir."""
+        if self.command:
+            yield
+            return
+        try:
+            self.open_command()
+            yield
+        finally:
+            self.close_command()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What changes while a question is open is the person's."""
+        was_open = bool(self.command)
+        self.close_command()
+        yield
+        if was_open:
+            self.open_command()
+
+    def open_command(self) -> None:
+        try:
+            self.catch_up()
+            self.save(began := time.time())
+        except OSError as error:
+            raise no_snapshot(error) from None
+        self.command = contextlib.ExitStack()
+        self.command.callback(self.settle_command, began)
+        serve_writers = self.command.enter_context(self.store.large.guarding())
+        over = threading.Event()
+        self.command.callback(in_background(lambda: self.pulse(over, serve_writers)).exception)
+        self.command.callback(over.set)
+
+    def pulse(self, over: threading.Event, serve_writers: Callable[[], None]) -> None:
+        """Note that we are alive, which tells a killed command's changes from later ones."""
+        while not over.wait(PULSE_SECONDS):
+            serve_writers()
+            with contextlib.suppress(OSError), self.store.transaction() as database:
+                database.execute("UPDATE turns SET alive = ? WHERE id = ?", [time.time(), self.id])
+
+    def close_command(self) -> None:
+        with uninterrupted():
+            command, self.command = self.command, None
+            if command:
+                command.close()
+
+    def settle_command(self, began: float) -> None:
+        brief = time.time() - began < SURE_SECONDS
+        announced, self.latest = set(self.touched), {}
+        self.settle_files()
+        with self.noting():
+            found = self.without_others(self.snapshots.scan("command"), began)
+            self.latest = {name: pair for name, pair in found.items() if name not in announced}
+            self.record.add(self.latest, sure=brief)
+
+    def end(self) -> Record:
+        if self.wrote:
+            try:
+                self.catch_up()
+                before, after = self.lasting, self.lasting_state()
+                self.record.left |= {words: "" for words in after if after[words] != before.get(words, "")}
+                gone = (words for words in before.keys() - after.keys() if "git's HEAD" not in words)
+                self.record.left |= {f"the removal of {words}": "" for words in gone}
+                self.finish()
+            except Exception as error:
+                self.emit(Notice(f"This turn's changes may not be undoable: {cause(error)}.", True))
+        record, self.record, self.wrote = self.record, Record(), False
+        return record
+
+    def finish(self) -> None:
+        self.record.left = dict(itertools.islice(self.record.left.items(), 1000))
+        self.save(None, ended=True)
+        self.snapshots.prune(self.record.changes)
+        with self.store.transaction() as database:
+            age = "86400 * CASE WHEN ended THEN 1 ELSE :days END"
+            database.execute(f"DELETE FROM turns WHERE alive < :now - {age}", {"now": time.time(), "days": STORE_DAYS})
+            database.execute("DELETE FROM earlier WHERE turn NOT IN (SELECT id FROM turns)")
+
+    def recover(self, turn_id: float, spans: list[tuple[float, float]]) -> Record:
+        """The record of a turn that was killed. `spans` are its tools' times, for a store that has no row for it."""
+        with self.store.transaction() as database:
+            row = database.execute("SELECT record, began, alive FROM turns WHERE id = ?", [turn_id]).fetchone()
+        self.id, self.record = turn_id, Record(**json.loads(row[0])) if row else Record()
+        if row:
+            spans = [(row[1], row[2] + 2 * PULSE_SECONDS)] if row[1] else []
+        found = self.snapshots.scan("command", turn_id if row else VERSION_1_TURN) if spans else {}
+        for name, pair in self.without_others(found, turn_id).items():
+            moment = changed_at(self.snapshots.workdir / name)
+            lengths = [end - start for start, end in spans if moment and start - CLOCK_SLACK <= moment <= end]
+            if lengths or not moment or (row and moment < spans[0][0]):  # a deletion has no time, nor what was moved
+                self.record.add({name: pair}, sure=min(lengths, default=math.inf) < SURE_SECONDS)
+            elif moment > turn_id:
+                self.record.leave({name: pair}, "changed while no tool was running")
+        self.finish()
+        return self.end()
+
+
+def no_snapshot(error: Exception) -> Stop:
+    return Stop("failed", f"Nothing was changed, as no snapshot could be kept: {cause(error)}.")
 
 
 # --- Approvals
@@ -2689,9 +3521,8 @@ class Approvals:
                 f"Refused: {question.title} needs the user's approval, and there is no terminal to ask in. "
                 f"They can allow it with {question.flag}. Carry on without it, or tell them."
             )
-        asked_at = time.time()
-        answer = self.ask(question)
-        self.turn.exclude_since(asked_at)  # what changed while the question was open is the person's
+        with self.turn.paused():
+            answer = self.ask(question)
         if not answer.allowed:
             raise ToolError(f"The user refused: {answer.reason}" if answer.reason else "The user refused this.")
         if answer.always:
@@ -2710,6 +3541,7 @@ QUIET_COMMANDS = frozendict(
     PYTHONIOENCODING="utf-8",
 )  # fmt: skip
 CACHE_VARIABLES = ("PIP_CACHE_DIR", "UV_CACHE_DIR", "npm_config_cache", "YARN_CACHE_FOLDER", "GOCACHE", "CCACHE_DIR")
+STILL_RUNNING = "A background process is still running"
 OUR_VARIABLES = re.compile(r"(ANTHROPIC|OPENAI|LANGFUSE)_")
 
 
@@ -2821,7 +3653,7 @@ class Shells:
         limit = min(characters_within(whole, self.workspace.output_tokens * 9 // 10), 2 * KEPT_BYTES - 4000)
         text = clip(whole, limit, output.size - len(output.head))
         if not output.reading.done():
-            text += f"\n[A background process is still running. Its output goes to {output.spill}]"
+            text += f"\n[{STILL_RUNNING}. Its output goes to {output.spill}]"
         elif text != whole or output.size > len(output.head):
             part = "The first 16 MB are" if output.size > MAX_SPILL else "All of it is"
             text += f"\n[The output was {output.size:,} bytes. {part} in {output.spill}: use read_file or grep.]"
@@ -2891,7 +3723,7 @@ class Workspace:
         self.just_read: set[Path] = set()  # in this same reply, so the model has yet to see them
         self.cautious = False  # for a small model, which ignores a warning: a write that does damage is refused
         self.output_tokens = 8000  # the most that one result may take
-        self.turn = TurnChanges(self.snapshots, emit, after_scan=self.watch)
+        self.turn = TurnChanges(self.snapshots, emit, on_start=self.watch)
         self.approvals = Approvals(settings, self.turn)
         self.find_protected()
         self.shells = Shells(self)
@@ -2918,7 +3750,7 @@ class Workspace:
 
     def find_protected(self) -> None:
         """Find .git, .onefold and .env files, and learn the secrets in the last."""
-        found = [self.workdir / name for name in self.snapshots.special]
+        found = [self.workdir / name for name in self.snapshots.special_names()]
         found += [*(root / ".git", root / ".onefold", *root.glob(".env*")) for root in self.roots]
         self.env_files = sorted({path for path in found if is_env_file(path.name) and path.is_file()})
         for path in self.env_files:
@@ -2937,7 +3769,6 @@ class Workspace:
 
     def follow_moves(self) -> None:
         if not all(map(os.path.exists, self.enforced)):  # a command moved the folder that holds one
-            self.snapshots.special = [name for name, _ in walk(self.workdir) if "/." in name]
             self.find_protected()
 
     def resolve(self, path: str) -> Path:
@@ -2974,7 +3805,7 @@ class Workspace:
         if protected := self.is_protected(path):
             subject = f"{self.snapshots.name_of(path)}\n{preview}"
             self.approvals.approve(Question("changing a protected file", subject, "--allow protected"))
-        self.snapshots.keep(path, self.turn.during_tool)
+        self.turn.keep(path)
         write_bytes(path, data)
         if protected:
             self.watch()
@@ -2986,8 +3817,23 @@ class Workspace:
         paths = [path for path in self.protected if path.is_relative_to(self.workdir) and path != python]
         if sandbox != "landlock":  # the others enforce whatever exists
             paths = [path for path in paths if path.is_symlink() or not path.exists()]
-        folder = self.settings.data_folder / "copies" / self.settings.folder_id
-        self.safety_copy = SafetyCopy(self.workdir, folder, paths, history=sandbox == "landlock") if sandbox else None
+        if sandbox:
+            self.safety_copy = SafetyCopy(self.workdir, self.copy_folder, paths, history=sandbox == "landlock")
+            self.snapshots.spare_git = self.copy_folder / ".git"
+
+    @functools.cached_property
+    def copy_folder(self) -> Path:
+        """The first that no other agent in this workdir holds. It is ours until we exit, and is then used again."""
+        assert sys.platform != "win32"
+        copies = self.settings.data_folder / "copies"
+        copies.mkdir(mode=0o700, exist_ok=True)
+        for number in itertools.count():
+            name = self.settings.folder_id + (f"_{number}" if number else "")
+            with (copies / f"{name}.lock").open("wb") as lock, contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.dup(lock.fileno())
+                return copies / name
+        raise AssertionError
 
     def check_protected(self, output: str) -> None:
         """Stop the turn if a command harmed a protected path, and offer the copy."""
@@ -3009,10 +3855,37 @@ class Workspace:
             self.watch()
         raise Stop("failed", f"A command changed protected files or git history: {listed}. {fate}.")
 
+    def undo(self, record: Record) -> Undone:
+        """Take back a turn's changes. The person is asked, once, about those that may be their own."""
+        changes, left = dict(record.changes), dict(record.left)
+        doubtful = {name: version for name, version in record.doubtful.items() if version != changes[name][0]}
+        files = [name for name in sorted(doubtful) if any(map(is_file, changes[name]))]
+        files = [name for name in files if same_version(self.snapshots.look(name, changes[name][1]), changes[name][1])]
+        if files and not self.may_take([change_title(name, *changes[name]) for name in files]):
+            changes |= {name: [version, changes[name][1]] for name, version in doubtful.items()}
+            left |= dict.fromkeys(files, "as you chose")
+        kept = self.settings.data_folder / "undone"
+        kept.mkdir(mode=0o700, exist_ok=True)
+        for old in list(kept.iterdir()):
+            remove_if_old(old, [old])
+        undone = restore(self.snapshots, changes, kept / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        undone.skipped += [f"{name} ({reason})" if reason else name for name, reason in left.items()]
+        self.seen.clear()
+        return undone
+
+    def may_take(self, titles: list[str]) -> bool:
+        more = [f"and {len(titles) - 100:,} more (/diff shows them)"] if len(titles) > 100 else []
+        title = "undoing these too, which changed while a command ran and may be your own work"
+        question = Question(title, "\n".join([*titles[:100], *more]), "")
+        return bool(self.approvals.ask and self.approvals.ask(question).allowed)
+
     def close(self) -> None:
         with contextlib.suppress(Exception):
             wait_for(self.shells.choosing, 1)
         self.shells.close_all()
+        if self.snapshots.store.lock.acquire(blocking=False):  # a scan must not hold up the exit
+            self.snapshots.close()
+            self.snapshots.store.lock.release()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
@@ -3026,12 +3899,14 @@ def safe_path(path: str, write: bool = False) -> Path:
         raise ToolError(f"{path} is protected.")
     if write:
         workspace.check_writable()
-        workspace.snapshots.keep(real, workspace.turn.during_tool)
+        workspace.turn.keep(real)
     return real
 
 
 # --- Running a command
 
+ERASES_BLOBS = re.compile(r"\bgit\b.*\b(prune|filter-)|\b(rm|rd)\b.* [\"']?(\S*\.git\b|\.+/?(\s|$)|\.\S*\*|\$|/)")
+IN_BACKGROUND = re.compile(r"(?<![&>|<])&(?![&>\w])|\b(nohup|setsid)\b")
 SANDBOX_HINTS = frozendict({
     r"Network is unreachable|name resolution|resolve host|Name or service not known|EAI_AGAIN|ENOTFOUND|ENETUNREACH"
     r"|NewConnectionError|Connection refused|(Couldn't|Failed to) connect|dns error|No matching distribution"
@@ -3061,34 +3936,60 @@ def lost_by_deleting(folder: Path, targets: list[str]) -> str:
                 names.add(f"{snapshots.name_of(path)}/")
             elif not workspace.shells.sandbox or any(path.is_relative_to(root) for root in workspace.roots):
                 return "deletes files outside the workdir, which undo does not cover"
+    workspace.turn.catch_up()
     prefixes = tuple(names)
-    doomed = [name for name, entry in snapshots.index.items() if entry[1] != "" and f"{name}/".startswith(prefixes)]
-    if (names and snapshots.too_many) or any(snapshots.index[name][1] is None for name in doomed):
+    doomed = {
+        name: entry[1] for name, entry in snapshots.entries() if f"{name}/".startswith(prefixes) and entry[1] != ""
+    }
+    large = [name for name, digest in doomed.items() if digest and digest.startswith(LARGE)]
+    unlinked = (workspace.workdir / name for name in large if not snapshots.store.large.has(doomed[name]))
+    if (names and snapshots.too_many) or None in doomed.values() or not workspace.turn.protect(unlinked):
         return "deletes files that undo does not cover"
     data = [name for name in doomed if not name.endswith(DISPOSABLE)] if "" not in names else []
     return "deletes data that git ignores" if ignored_by_git(workspace.workdir, data) else ""
 
 
-def danger_of_command(command: str) -> str:
-    folder, cmd = workspace.workdir, workspace.shells.name == "cmd.exe"
-    if cmd:  # near enough to bash once its paths, escapes and keywords are out of the way
+def steps_of(command: str) -> Iterator[tuple[list[str], Path, list[str]]]:
+    """The words of each simple command, the folder that it runs in, and its operands as paths."""
+    folder = workspace.workdir
+    if (
+        workspace.shells.name == "cmd.exe"
+    ):  # near enough to bash once its paths, escapes and keywords are out of the way
         command = re.sub(r"(?i)\b(if|for)\b", "cmd", command.replace("\\", "/").replace("^", ""))
     for words in simple_commands(command):
-        program, operands = program_of(words[0]), [word for word in words[1:] if not word.startswith("-")]
+        operands = (Template(word).safe_substitute(HOME="~", PWD=folder) for word in words[1:] if word[:1] != "-")
+        paths = list(map(os.path.expanduser, operands))
+        if program_of(words[0]) == "cd" and paths:
+            folder = folder / paths[-1]
+        yield words, folder, paths
+
+
+def overwritten_by(program: str, folder: Path, operands: list[str]) -> Iterator[Path]:
+    """The files that a command is known to write in place, or to refuse while they have a second link."""
+    if program in ("cp", "copy") and operands:
+        yield from (folder / operands[-1] / name for name in ("", *map(os.path.basename, operands[:-1])))
+    elif program == "dd":
+        yield from (folder / word.removeprefix("of=") for word in operands if word.startswith("of="))
+    elif program in OVERWRITERS:
+        yield from (folder / match for word in operands for match in glob.glob(word, root_dir=folder))
+
+
+def danger_of_command(command: str) -> str:
+    for words, folder, operands in steps_of(command):
+        program = program_of(words[0])
         if program in ("read_file", "write_file", "edit_file"):  # `read_file a > a` would empty the file, then fail
             raise ToolError(f"Not run: {program} is a tool, not a shell command. Call it as a tool.")
-        if program in EDITORS and operands == words[1:]:  # it would wait for keys until its time is up
+        if program in EDITORS and len(operands) == len(words) - 1:  # it would wait for keys until its time is up
             raise ToolError(f"Not run: {program} needs a terminal, and there is none. Change the file directly.")
-        if WINDOWS and not cmd and program == ">" and [word.lower() for word in operands] == ["nul"]:
+        if workspace.shells.name == "Git Bash" and program == ">" and [word.lower() for word in operands] == ["nul"]:
             raise ToolError("The shell is Git Bash, where nul would become a file. Redirect to /dev/null.")
-        operands = [os.path.expanduser(Template(word).safe_substitute(HOME="~", PWD=folder)) for word in operands]
-        if program == "cd" and operands:
-            folder = folder / operands[-1]
         if finds := program == "find" and "-delete" in words:
             operands = [f"{start}/$any" for start in operands[:1]]
         deletes = finds or program in {"rm", "unlink", "shred", *WINDOWS_DELETES}
         if reason := danger_of(words) or (deletes and lost_by_deleting(folder, operands or ["$any"])):
             return reason
+        if not workspace.turn.protect(overwritten_by(program, folder, operands)):
+            return "overwrites a file that is too large for undo to copy"
         if words[:2] == ["git", "init"] and workspace.shells.sandbox:
             return "creates a repository and its protected settings"
     return ""
@@ -3124,7 +4025,11 @@ def run_bash(command: str, timeout: float = 120, access: Access = "sandbox") -> 
     """Run a command in the sandbox and return its output. Raises ToolError, with the output, if it fails."""
     access, approved = clear_command(command, access)
     try:
-        output, status = workspace.shells.execute(command, timeout, access)
+        with workspace.turn.watching():
+            if approved and ERASES_BLOBS.search(command):
+                workspace.snapshots.copy_unheld(set)
+            output, status = workspace.shells.execute(command, timeout, access)
+        workspace.turn.background |= bool(IN_BACKGROUND.search(command)) or STILL_RUNNING in output[-300:]
     except KeyboardInterrupt as interrupt:
         workspace.check_protected(str(interrupt))
         raise
@@ -3273,7 +4178,11 @@ def dispatch(call: Call) -> ToolResult:
         arguments = handler.bind(call.arguments)
         if handler.timeout and handler.writes:
             workspace.check_writable()
-        with workspace.turn.running_tool(handler.writes):
+        unknown = handler.writes and handler.source != "built in"  # our own tools say what they change
+        with (
+            workspace.turn.running_tool(handler.writes),
+            workspace.turn.watching() if unknown else contextlib.nullcontext(),
+        ):
             value = run_with_timeout(handler, arguments) if handler.timeout else handler.function(**arguments)
         if not isinstance(value, str | ToolResult | None):
             value = json.dumps(value, ensure_ascii=False, default=str)
@@ -3340,7 +4249,7 @@ def read_file(path: str, offset: int = 1, limit: int = PAGE_LINES) -> ToolResult
 
 def regular_file(real: Path, path: str) -> os.stat_result:
     if not real.exists():
-        names = [name for name in workspace.snapshots.index if name.rpartition("/")[2] == real.name][:3]
+        names = [name for name, _ in workspace.snapshots.entries() if name.rpartition("/")[2] == real.name][:3]
         if not names and (folder := next(parent for parent in real.parents if parent.exists())).is_dir():
             near = close_matches(real.relative_to(folder).parts[0], os.listdir(folder)[:5000], 3)
             names = [workspace.snapshots.name_of(folder / name) for name in near]
@@ -4055,7 +4964,8 @@ class Turn:
     messages: list[Message]  # lists of messages only ever grow, so a length marks a moment
     length: int
     request: list[str]  # the person's words, which compaction keeps as they are
-    changes: Json = field(default_factory=dict)
+    record: Record = field(default_factory=Record)
+    taken_back: Json = field(default_factory=dict)  # what undoing it changed
     after: list[Message] = field(default_factory=list)
 
 
@@ -4074,6 +4984,7 @@ class Conversation:
     urls: set[str] = field(default_factory=set)
     tokens: int = 0  # of the next request: the provider's last count, plus an estimate for what came after
     in_turn: bool = False
+    set_aside: str = ""  # the folder with what the last undo deleted or overwrote
 
     def apply(self, event: Event) -> None:
         match event:
@@ -4101,13 +5012,14 @@ class Conversation:
                     self.note_urls(re.findall(r"(?m)^https?://\S+$", event.text))
             case TurnEnded() if self.in_turn:
                 self.answer_the_rest()
-                self.turns[-1].changes, self.in_turn = event.changes, False
+                self.turns[-1].record = Record(event.changes, event.doubtful, event.left)
+                self.in_turn = False
             case Compacted():
                 self.rewrite(self.after_compaction(event.summary, event.kept))
             case Dropped():
                 self.rewrite([bare(message, event.what == "images") for message in self.messages])
             case Undone() if (event.redo and self.undone) or (not event.redo and self.turns):
-                self.rewind(event.redo)
+                self.rewind(event)
 
     def begin_turn(self, text: str) -> None:
         self.answer_the_rest()
@@ -4139,13 +5051,15 @@ class Conversation:
         for call in calls:
             self.add(ToolResult(call.id, call.name, "The result of this call was lost.", True, at=0))
 
-    def rewind(self, redo: bool) -> None:
-        if redo:
+    def rewind(self, event: Undone) -> None:
+        if event.redo:
             self.turns.append(turn := self.undone.pop())
             self.rewrite(turn.after)
         else:
             self.undone.append(turn := self.turns.pop())
             turn.after = self.messages
+            self.set_aside = event.kept or self.set_aside
+            turn.taken_back = event.changes or {name: turn.record.changes[name][::-1] for name in turn.record.changes}
             self.rewrite(turn.messages[: turn.length])
 
     def rewrite(self, messages: list[Message]) -> None:
@@ -4202,7 +5116,9 @@ class Log:
 
     def write(self, record: Json | None) -> None:
         """What a full disk refuses is kept, and goes out with the next event."""
-        self.unwritten += json.dumps(record, ensure_ascii=False).encode() + b"\n" if record else b""
+        self.unwritten += (
+            json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n" if record else b""
+        )
         while self.unwritten:
             del self.unwritten[: self.file.write(self.unwritten)]
 
@@ -4832,7 +5748,7 @@ def as_prose(messages: Iterable[Message]) -> list[Message]:
 
 def file_signatures() -> dict[str, int]:
     found = itertools.islice(walk(workspace.workdir), MAX_TREE_FILES)
-    kept = ((name, status) for name, status in found if name.rpartition("/")[2] not in REBUILT_FOLDERS)
+    kept = ((name, status) for name, status in found if name.rpartition("/")[2] not in OUTPUT_NAMES | {".git"})
     return {name: 0 if stat.S_ISDIR(status.st_mode) else signature(status) for name, status in kept}
 
 
@@ -5103,22 +6019,27 @@ class Agent:
         first = max(index for index, event in enumerate(events) if isinstance(event, TurnStarted))
         ends = {event.id: event.at for event in events[first:] if isinstance(event, ToolResult)}
         starts = {event.id: event.at for event in events[first:] if isinstance(event, ToolStarted)}
-        workspace.turn.began = -math.inf
-        workspace.turn.busy = [[at, ends.get(name, at + 120)] for name, at in starts.items()]
+        spans = [(at, ends.get(name, at + 120)) for name, at in starts.items()]
+        try:
+            record = workspace.turn.recover(events[first].at, spans)
+        except OSError as error:
+            record = Record(left={"all that the turn changed": cause(error)})
         listeners, self.listeners = self.listeners, []
         for call in self.conversation.unanswered:
             cut = "The agent was killed while this ran, so it may have taken effect. Check before repeating it."
             self.emit(ToolResult(call.id, call.name, cut if call.id in starts else NOT_RUN, True))
-        self.emit(TurnEnded("interrupted", "The agent was killed.", changes=workspace.turn.end()))
+        self.emit(TurnEnded("interrupted", "The agent was killed.", **vars(record)))
         self.listeners = listeners
 
     def undo(self, redo: bool = False) -> None:
         if not (turns := self.conversation.undone if redo else self.conversation.turns):
-            raise UsageError(f"There is nothing to {'redo' if redo else 'undo'}.")
-        changes = {name: pair[::-1] if redo else pair for name, pair in turns[-1].changes.items()}
-        with uninterrupted():
-            workspace.seen.clear()
-            self.emit(Undone(*(workspace.snapshots.restore(changes) if changes else ([], [])), redo))
+            raise UsageError(self.nothing_to_redo() if redo else "There is nothing to undo.")
+        record = Record(turns[-1].taken_back) if redo else turns[-1].record
+        self.emit(replace(workspace.undo(record), redo=redo))
+
+    def nothing_to_redo(self) -> str:
+        kept = self.conversation.set_aside
+        return "There is nothing to redo." + (f" What the last /undo took away is in {kept}" if kept else "")
 
     def context_in_words(self) -> str:
         replies = self.conversation.replies[-1:]
@@ -5368,10 +6289,10 @@ def run_turn(agent: Agent, text: str) -> TurnEnded:
     agent.start()
     first, ended, running = len(conversation.replies), TurnEnded("done"), NOT_RUN
     try:
-        agent.emit(TurnStarted(model.name, workspace.secrets.mask(text)))
+        agent.emit(started := TurnStarted(model.name, workspace.secrets.mask(text)))
         if not model.endpoint.client:
             wait_for(in_background(model.endpoint.load))
-        workspace.turn.begin()
+        workspace.turn.begin(started.at)
         open_turn(agent, text)
         ended.answer = agent_loop(agent, model)
     except KeyboardInterrupt as interrupt:
@@ -5383,9 +6304,8 @@ def run_turn(agent: Agent, text: str) -> TurnEnded:
             agent.emit(ToolResult(call.id, call.name, NOT_RUN if index else workspace.secrets.mask(running), True))
         if replies := [reply for reply in conversation.replies[first:] if reply.stop != "interrupted"]:
             ended.summary = f"{usage_in_words(replies)} · {agent.context_in_words()} · {cost_in_words(replies)}"
-        ended = replace(
-            ended, detail=workspace.secrets.mask(ended.detail), changes=workspace.turn.end(), at=time.time()
-        )
+        record = workspace.turn.end()
+        ended = replace(ended, detail=workspace.secrets.mask(ended.detail), **vars(record), at=time.time())
         agent.emit(ended)
     return ended
 
@@ -5424,6 +6344,17 @@ def result_lines(result: ToolResult) -> Iterator[Line]:
     yield from ((style, f"  {line[:400]}") for line in ([*more, *shown] if from_end else [*shown, *more]))
 
 
+def undone_lines(event: Undone) -> Iterator[Line]:
+    lists = {"Restored": event.restored, "Deleted": event.deleted}
+    files = "".join(f"{verb} {first_few(names, 30)}. " for verb, names in lists.items() if names)
+    yield "", (files or "No file was changed. ") + ("The turn is back." if event.redo else "/redo reverses this.")
+    yield from (("yellow", f"Left alone: {name}") for name in event.skipped[:30])
+    if len(event.skipped) > 30:
+        yield "yellow", f"Left alone: {len(event.skipped) - 30:,} more"
+    if event.kept:
+        yield "dim", f"What this took away is kept for {STORE_DAYS} days in\n{event.kept}"
+
+
 def describe(event: Event) -> Iterator[Line]:
     """The events that are shown the same way on every kind of screen."""
     match event:
@@ -5438,9 +6369,7 @@ def describe(event: Event) -> Iterator[Line]:
         case Dropped():
             yield "yellow", f"The provider refused the conversation's {event.what}, now left out."
         case Undone():
-            files = f"Restored {first_few(event.restored, 30)}. " if event.restored else "No file was changed. "
-            yield "", files + ("The turn is back." if event.redo else "/redo reverses this.")
-            yield from (("yellow", f"Left alone: {name}") for name in event.skipped[:30])
+            yield from undone_lines(event)
         case TurnEnded():
             if event.detail:
                 yield "red" if EXIT_STATUS[event.outcome] < 3 else "yellow", event.detail
@@ -6377,14 +7306,13 @@ def net_changes(turns: Iterable[Turn]) -> Json:
     """Each file's first and last version over these turns, where they differ."""
     net: Json = {}
     for turn in turns:
-        net |= {name: [(net.get(name) or pair)[0], pair[1]] for name, pair in turn.changes.items()}
+        net |= {name: [(net.get(name) or pair)[0], pair[1]] for name, pair in turn.record.changes.items()}
     return {name: pair for name, pair in sorted(net.items()) if pair[0] != pair[1] and any(map(is_file, pair))}
 
 
 def change_lines(name: str, before: Version, after: Version) -> list[Line]:
-    with workspace.snapshots.lock:
-        old, new = map(workspace.snapshots.content, (before, after))
-    title = ("bold", name + (" (new)" if not before else " (deleted)" if not after else ""))
+    old, new = map(workspace.snapshots.store.content, (before, after))
+    title = ("bold", change_title(name, before, after))
     if old is None or new is None or is_env_file(Path(name).name) or "\0" in decode(old[:4096]) + decode(new[:4096]):
         return [title, ("dim", "  binary, secret or too large to show")]
     return [title, *diff_lines(workspace.secrets.mask(diff_of(name, decode(old), decode(new), 2000)), 2000)]
@@ -6421,6 +7349,7 @@ class Repl:
         bash_parser()
         self.tracer.preload()
         gc.freeze()
+        workspace.snapshots.scan("start")
 
     def read(self, prompt: Prompt) -> str:
         if self.person.later:
@@ -6540,7 +7469,7 @@ class Repl:
 
     def show_diff(self, argument: str) -> None:
         turns = self.agent.conversation.turns
-        files = net_changes(turns if argument == "all" else [turn for turn in turns if turn.changes][-1:])
+        files = net_changes(turns if argument == "all" else [turn for turn in turns if turn.record.changes][-1:])
         for name, (before, after) in list(files.items())[:200]:
             self.terminal.show(change_lines(name, before, after))
         self.say(f"{len(files)} changed." if files else "No changes.", "dim")
@@ -6963,7 +7892,7 @@ def run_one_tool(agent: Agent, name: str, words: list[str]) -> int:
     else:
         raise UsageError("Give the arguments as key=value, or as one JSON object.")
     workspace.urls = {page_address(str(value)) for value in call.arguments.values()}  # the person typed them
-    workspace.turn.begin()
+    workspace.turn.begin(time.time())
     result = dispatch(call)
     write_line(sys.stderr if result.error else sys.stdout, inert(result.text.rstrip("\n")))
     return int(result.error)

@@ -60,7 +60,7 @@ def workspace(agent, onefold, monkeypatch):
     flags = agent.parse_flags(["-C", str(onefold.work), "--no-sandbox"])
     workspace = agent.Workspace(agent.load_settings(flags, os.environ), print)
     monkeypatch.setattr(agent, "workspace", workspace, raising=False)
-    workspace.turn.begin()
+    workspace.turn.begin(0)
     workspace.turn.ready.result()
     yield workspace
     workspace.close()
@@ -81,11 +81,19 @@ def test_harmless_commands_do_not_ask(agent, confined):
     assert [command for command in RUNS if agent.danger_of_command(command)] == []
 
 
-def test_deleting_a_file_too_large_for_undo_asks(agent, onefold, confined):
+def test_deleting_a_large_file_does_not_ask_as_undo_has_it(agent, onefold, confined):
     os.truncate(onefold.write("model.bin"), agent.MAX_FILE + 1)
-    confined.snapshots.scan()
     for command in ("rm model.bin", "find . -name '*.bin' -delete", 'rm "$file"'):
-        assert "undo does not cover" in agent.danger_of_command(command)
+        assert agent.danger_of_command(command) == ""
+
+
+def test_overwriting_a_file_too_large_to_copy_asks(agent, onefold, confined):
+    os.truncate(onefold.write("models/a.bin"), agent.MAX_STORE + 1)
+    if (onefold.work / "models/a.bin").stat().st_nlink == 1 and confined.turn.protect([onefold.work / "models/a.bin"]):
+        pytest.skip("this disk has reflinks")
+    overwrites = ("echo > models/a.bin", "cd models; truncate -s0 *.bin", "cp x/a.bin models", "dd of=models/a.bin")
+    assert [command for command in overwrites if "too large" not in agent.danger_of_command(command)] == []
+    assert agent.danger_of_command("cp models/a.bin b.bin; dd if=models/a.bin; wc -c < models/a.bin") == ""
 
 
 def test_without_a_sandbox_deleting_outside_the_workdir_asks(agent, onefold, workspace):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from isolation import WINDOWS
-from workspaces import changes_of, workspace_of
+from workspaces import changes_of, undo, workspace_of
 
 ODD_NAME = "run.bat" if WINDOWS else "a\nb"  # on Windows, the suffix decides a file's mode
 names = st.lists(st.sampled_from(["a", "b", "树 1", ODD_NAME]), min_size=1, max_size=3).map("/".join)
@@ -71,15 +71,15 @@ def test_undo_and_redo_restore_any_tree_exactly(agent, start, turns):
             before, changes = picture(root), changes_of(workspace, lambda steps=steps: act(root, steps))
             history.append((before, changes, picture(root)))
         for before, changes, _ in reversed(history):
-            assert workspace.snapshots.restore(changes)[1] == []
+            assert undo(agent, workspace, changes).skipped == []
             assert picture(root) == before
         for _, changes, after in history:
-            assert workspace.snapshots.restore({name: pair[::-1] for name, pair in changes.items()})[1] == []
+            assert undo(agent, workspace, {name: pair[::-1] for name, pair in changes.items()}).skipped == []
             assert picture(root) == after
 
 
 @pytest.mark.parametrize("days", [-400, 400])
-def test_a_change_counts_whatever_date_it_gives_the_file(workspace, days):
+def test_a_change_counts_whatever_date_it_gives_the_file(agent, workspace, days):
     (path := workspace.workdir / "a").write_text("old")
     os.utime(path, (date := time.time() + days * 86400, date))
 
@@ -87,38 +87,18 @@ def test_a_change_counts_whatever_date_it_gives_the_file(workspace, days):
         path.write_text("new!" if WINDOWS else "new")  # only ctime shows this, and Windows has none
         os.utime(path, (date, date))
 
-    workspace.snapshots.restore(changes_of(workspace, unpack))
+    undo(agent, workspace, changes_of(workspace, unpack))
     assert path.read_text() == "old"
 
 
-def test_a_time_rounded_down_to_whole_seconds_still_belongs_to_its_tool(workspace):
-    workspace.turn.began, workspace.turn.busy = 90.5, [[100.7, 100.9]]
-    assert [workspace.turn.during_tool(moment) for moment in (100.0, 100.1, 100.8, 102.0)] == [True, False, True, False]
-
-
-def test_a_file_over_the_size_limit_is_reported_and_left_alone(agent, workspace):
-    def grow(name, size):
-        with (workspace.workdir / name).open("ab") as file:
-            file.truncate(size)
-
-    grow("fits", agent.MAX_FILE)
-    grow("over", agent.MAX_FILE + 1)
-    changes = changes_of(workspace, lambda: [grow("fits", 1), grow("over", 1), grow("new", agent.MAX_FILE + 1)])
-    restored, skipped = workspace.snapshots.restore(changes)
-    assert restored == ["fits"] and [line.partition(" or")[0] for line in skipped] == [
-        "new (too large",
-        "over (too large",
-    ]
-    sizes = {path.name: path.stat().st_size for path in workspace.workdir.iterdir()}
-    assert sizes == {"fits": agent.MAX_FILE, "over": 1, "new": agent.MAX_FILE + 1}
-
-
-def test_over_the_limit_for_a_tree_the_smallest_files_are_kept(agent, workspace, monkeypatch):
+def test_past_the_limit_for_a_tree_files_are_linked_and_still_come_back(agent, workspace, monkeypatch):
     monkeypatch.setattr(agent, "MAX_TREE_BYTES", 1000)
     for size in (100, 300, 900):
         (workspace.workdir / str(size)).write_bytes(bytes(size))
     changes = changes_of(workspace, lambda: [path.unlink() for path in workspace.workdir.iterdir()])
-    assert workspace.snapshots.restore(changes)[0] == ["100", "300"]
+    assert [name for name, (before, _) in changes.items() if before[0].startswith(agent.LARGE)] == ["900"]
+    assert undo(agent, workspace, changes).restored == ["100", "300", "900"]
+    assert (workspace.workdir / "900").read_bytes() == bytes(900)
 
 
 def test_with_too_many_files_the_file_tools_are_still_covered(agent, workspace, monkeypatch):
@@ -128,7 +108,8 @@ def test_with_too_many_files_the_file_tools_are_still_covered(agent, workspace, 
     notices = []
     workspace.turn.emit = notices.append
     changes = changes_of(workspace, lambda: [agent.edit_file("a", "old", "new"), agent.write_file("d", "new")])
-    assert workspace.snapshots.restore(changes) == (["a", "d"], [])
+    undone = undo(agent, workspace, changes)
+    assert (undone.restored, undone.deleted, undone.skipped) == (["a"], ["d"], [])
     assert {path.name: path.read_text() for path in workspace.workdir.iterdir()} == dict.fromkeys("abc", "old")
     assert "covers the file tools, not commands" in notices[0].text
 
@@ -137,20 +118,20 @@ def test_storage_is_bounded_by_dropping_the_oldest_contents(agent, workspace, mo
     monkeypatch.setattr(agent, "MAX_STORE", 1_000_000)
     path, snapshots = workspace.workdir / "data", workspace.snapshots
     turns = [changes_of(workspace, lambda n=n: path.write_bytes(bytes([n]) * 100_000)) for n in range(40)]
-    snapshots.store.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    assert snapshots.file.stat().st_size < 1_300_000
-    outcomes = [snapshots.restore(changes) for changes in reversed(turns)]
-    assert outcomes[:5] == [(["data"], [])] * 5
-    assert "too old" in next(skipped[0] for _, skipped in outcomes if skipped)
+    snapshots.store.database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    assert snapshots.store.file.stat().st_size < 1_400_000
+    outcomes = [undo(agent, workspace, changes) for changes in reversed(turns)]
+    assert [outcome.restored for outcome in outcomes[:5]] == [["data"]] * 5
+    assert "no copy of it is left" in next(outcome.skipped[0] for outcome in outcomes if outcome.skipped)
 
 
 def test_the_store_of_a_folder_unused_for_90_days_is_deleted(workspace):
-    folder = workspace.snapshots.file.parent
+    folder = workspace.snapshots.store.file.parent
     folder.mkdir(parents=True, exist_ok=True)
     for days in (89, 91):
         (folder / f"{days}.sqlite").touch()
         os.utime(folder / f"{days}.sqlite", (date := time.time() - days * 86400, date))
-    workspace.snapshots.scan()
+    workspace.snapshots.scan("start")
     assert [(folder / f"{days}.sqlite").exists() for days in (89, 91)] == [True, False]
 
 
@@ -158,11 +139,12 @@ def test_a_later_snapshot_reads_only_what_changed(agent, workspace, monkeypatch)
     for name in "abc":
         (workspace.workdir / name).write_text(name)
         os.utime(workspace.workdir / name, (0, 0))
-    workspace.snapshots.scan()
+    workspace.snapshots.scan("start")
     (workspace.workdir / "b").write_text("changed")
     read, digest_of = [], agent.digest_of
     monkeypatch.setattr(agent, "digest_of", lambda data: read.append(data) or digest_of(data))
-    after_restart = agent.Snapshots(workspace.workdir, workspace.snapshots.file, [])
-    after_restart.scan()
-    after_restart.store.close()
+    after_restart = agent.Snapshots(workspace.workdir, workspace.snapshots.store.file, [])
+    after_restart.scan("start")
+    after_restart.store.database.close()
+    after_restart.close()
     assert read == [b"changed"]

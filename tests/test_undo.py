@@ -47,9 +47,9 @@ def test_undo_goes_back_turn_by_turn_and_redo_forward_without_a_repository(onefo
         repl.ask(task)
         states.append(files_in(onefold.work))
 
-    assert "Restored a.txt, gone.txt, moved/b.txt, new/c.txt, there/b.txt." in repl.ask("/undo")
+    assert "Restored a.txt, gone.txt, moved/b.txt, new/c.txt. Deleted there/b.txt." in repl.ask("/undo")
     assert files_in(onefold.work) == states[1] and not os.access(onefold.work / "new/c.txt", os.X_OK)
-    assert "Restored a.txt, new/c.txt." in repl.ask("/undo")
+    assert "Restored a.txt. Deleted new/c.txt." in repl.ask("/undo")
     assert files_in(onefold.work) == states[0] and sorted(os.listdir(onefold.work)) == ["a.txt", "gone.txt", "moved"]
     for state in states[1:]:
         assert "The turn is back" in repl.ask("/redo")
@@ -91,7 +91,7 @@ def test_undo_never_changes_git_even_where_a_command_did(onefold, server):
     repl = onefold.repl("--no-sandbox")
     repl.ask("Start a repository")
     shown = repl.ask("/undo")
-    assert "Restored a.txt." in shown and ".git" not in shown
+    assert "Deleted a.txt." in shown and ".git" not in shown
     assert onefold.read("module/.git") == "gitdir: new\n" and (onefold.work / ".git/HEAD").exists()
 
 
@@ -111,8 +111,8 @@ def test_what_the_person_saves_during_a_turn_survives(onefold, server):
     assert files_in(onefold.work) == {name: content.encode() for name, content in expected.items()}
 
 
-def test_build_and_added_folders_are_covered_for_file_tools_only(onefold, server):
-    for name in ("node_modules/p/index.js", "build/out.txt", onefold.outside / "notes.txt"):
+def test_output_and_added_folders_are_covered_for_file_tools_only(onefold, server):
+    for name in ("package.json", "node_modules/p/index.js", "build/CACHEDIR.TAG", onefold.outside / "notes.txt"):
         onefold.write(name, "old")
     edits = [edit("node_modules/p/index.js", "old", "new"), edit(str(onefold.outside / "notes.txt"), "old", "new")]
     server.script = [[*edits, bash("echo new > build/out.txt")], "Done."]

@@ -1,6 +1,7 @@
 """A real Workspace in this process, for tests that need many more steps than launches could give."""
 
 import contextlib
+import time
 
 from isolation import remove, scratch_folder
 
@@ -14,14 +15,18 @@ def workspace_of(agent):
     try:
         yield workspace
     finally:
-        workspace.snapshots.store.close()
+        workspace.snapshots.store.database.close()
         workspace.close()
         remove(folder)
 
 
 def changes_of(workspace, work):
     """Run `work` as the one tool call of a turn, and return what undo is told."""
-    workspace.turn.begin()
-    with workspace.turn.running_tool(writes=True):
+    workspace.turn.begin(time.time())
+    with workspace.turn.running_tool(writes=True), workspace.turn.watching():
         work()
-    return workspace.turn.end()
+    return workspace.turn.end().changes
+
+
+def undo(agent, workspace, changes):
+    return workspace.undo(agent.Record(changes))
