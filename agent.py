@@ -82,7 +82,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TextIO, get_type_hints, overload
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 lazy import ast  # a SyntaxError here means that this Python is older than 3.15
 lazy import asyncio
 lazy import base64
@@ -339,6 +339,10 @@ def inert(text: str) -> str:
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def without_surrogates(text: str) -> str:
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+
+
 def clip(text: str, limit: int, missing: int = 0) -> str:
     """The head and tail of a text that is over the limit, and from whose middle some may be `missing` already."""
     if len(text) <= limit:
@@ -375,17 +379,70 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-SECRET_NAME = re.compile(
+# --- Secrets
+
+SECRET_NAME = re.compile(  # a variable that may hold one
     r"(?i)((?<!GIT_CONFIG_)KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)(_|$)"
-    r"|(^|_)(PASS|AUTH|AUTHORIZATION|COOKIE|DSN|SALT|PAT)(_|$)|._PWD$"
+    r"|(^|_)(PASS|AUTH|AUTHORIZATION|COOKIE|DSN|SALT|PAT)(_|$)|._PWD?$"
 )
-URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-RANDOM_LOOKING = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20}")
-# Stand-in passwords are ordinary words in source code, so masking them would only garble it.
-STAND_INS = {"postgres", "password", "changeme", "secret", "example", "localhost", "development", "ollama", "default"}
-
-
-SECRET_ENDINGS = (".env", ".pem", ".key", "_rsa", "_ecdsa", "_ed25519", "secrets.json")
+PASSWORD_NAME = re.compile(r"(?i)(PASSWORD|PASSWD|PASSPHRASE|SECRET|(^|[_.-])PASS|.[_.-]PWD?)(_?\d+|_OLD|_NEW)?$")
+TOKEN_NAME = re.compile(
+    r"(?i)(TOKEN|_AUTH|_PAT|(API|SECRET|ACCESS|PRIVATE|AUTH|MASTER|SIGNING|ENCRYPTION)[_-]?KEY)(_?\d+|_OLD|_NEW)?$"
+)
+SECRET_ENDINGS = (  # of the names of files that are kept for secrets, besides .env files
+    ".env", ".envrc", ".npmrc", ".pypirc", ".netrc", ".git-credentials", ".dev.vars", ".tfvars", ".pem", ".key",
+    "_rsa", "_dsa", "_ecdsa", "_ed25519", "credentials", "credentials.json",
+    "secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml",
+)  # fmt: skip
+TOKEN_FORMATS = frozendict(  # each starts with fixed text, which is quick to search for
+    GITHUB_TOKEN=r"gh[pousr]_[A-Za-z\d]{30,}",
+    GITHUB_PAT=r"github_pat_\w{40,}",
+    GITLAB_TOKEN=r"glpat-[\w-]{20,}",
+    API_KEY=r"sk-(?=[\w-]{20})(?:[a-z\d]{1,12}-){0,4}(?:(?=[\w-]{0,40}\d)[\w]{16}|\w{32})[\w-]*",
+    STRIPE_KEY=r"sk_(?:live|test)_[A-Za-z\d]{16,}",
+    STRIPE_RESTRICTED_KEY=r"rk_(?:live|test)_[A-Za-z\d]{16,}",
+    AWS_KEY=r"A[KS]IA[A-Z\d]{16}\b",
+    GOOGLE_KEY=r"AIza[\w-]{35,}",
+    GOOGLE_CLIENT_SECRET=r"GOCSPX-[\w-]{24,}",
+    SLACK_TOKEN=r"xox[abeprs]-\d[\w-]{15,}",
+    SLACK_WEBHOOK=r"hooks\.slack\.com/services/T\w+/B\w+/\w{20,}",
+    NPM_TOKEN=r"npm_[A-Za-z\d]{36,}",
+    PYPI_TOKEN=r"pypi-AgE[\w-]{40,}",
+    HUGGING_FACE_TOKEN=r"hf_[A-Za-z\d]{34,}\b",
+    GROQ_KEY=r"gsk_[A-Za-z\d]{40,}",
+    XAI_KEY=r"xai-[A-Za-z\d]{60,}",
+    DOCKER_TOKEN=r"dckr_pat_[\w-]{24,}",
+    DIGITALOCEAN_TOKEN=r"do[opr]_v1_[a-f\d]{64}",
+    SENDGRID_KEY=r"SG\.[\w-]{22}\.[\w-]{43}",
+    ALIYUN_KEY=r"LTAI[A-Za-z\d]{12,20}\b",
+    TENCENT_KEY=r"AKID[A-Za-z\d]{32}\b",
+    AGE_KEY=r"AGE-SECRET-KEY-1[A-Z\d]{58}",
+    JWT=r"eyJ[\w-]{8,2000}+\.eyJ[\w-]{8,}+\.[\w-]{16,}",
+)
+URL_PASSWORD = re.compile(r"://(?P<user>[^/\s:@\"']*+):(?P<password>[^/\s\"']{1,200})@(?P<host>[\w.-]*)")
+VALUE = r"""(?=(?P<value>"[^"\n]{1,4000}+"|'[^'\n]{1,4000}+'|[^\s"']{1,4000}+))"""
+ASSIGNED = rf"""["']?(?P<sign>[ \t]*[=:][ \t]*)(?![=:]|//){VALUE}"""
+ASSIGNMENT = re.compile(rf"(?<![\w./@-])(?P<name>[\w.-]++){ASSIGNED}")
+SECRET_ASSIGNMENT = re.compile(  # spelled out, as a pattern that ignores case is three times slower
+    rf"(?:pass|Pass|PASS|pw|Pw|PW|secret|Secret|SECRET|token|Token|TOKEN|key|Key|KEY|auth|Auth|AUTH|_pat|_PAT)"
+    rf"(?P<rest>\w{{0,16}}+){ASSIGNED}"
+)
+NAMES_A_SECRET = re.compile(r"Key|Token|Secret|Password|_key|_token|[,;]$")  # as a bare value in code does
+ENV_LINE_START = re.compile(  # what grep, cat -n, a diff or a list may put first, and then what the file itself may
+    r"(\S+[:-](\d+[:-])?)?[\s\d]*([+<>-]\s*)?(#+\s*)?(export |declare -x |set |ENV |//\S+/:)?"
+)
+LINE_END = re.compile(r"(?m)([ \t]+#.*)?[ \t\r]*$")
+KEY_MARKER = re.compile(r"-----(BEGIN|END) [A-Z ]*PRIVATE KEY[A-Z ]*-----")
+KEY_LINE = re.compile(r"(?m)(?:\\[rn]|(?<![\w+/=\\]))([A-Za-z\d+/=]{4,}+)(?=\\[rn]|[\"',;+ \\\r]*$| [A-Za-z\d+/=-]{4})")
+RANDOM_LOOKING = re.compile(r"(?=[a-zA-Z]{0,19}\d)(?=\d{0,19}[a-zA-Z])[a-zA-Z\d]{20}")
+PLAIN_PART = re.compile(r"(?!.*[b-df-hj-np-tv-xz]{6})(?:[A-Z]?[a-z]{2,20}+){1,5}|[A-Z]{1,16}|\d{1,15}|\w{1,6}|[^!-~]+")
+STAND_IN = re.compile(  # what documents, templates and code put where a secret would be
+    r"(?i)^[$%<{\[(`@*.~/]|^&lt;|\$[{(]|\{\w*\}|^[\w.]+[(\[]|\[hidden:|\.\.\.|\*\*\*|xxxx|^your"
+    r"|(your|my)[_-]?(api|token|key)"
+    r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
+)
+MAX_KNOWN_SECRETS, MAX_KEY_BLOCK = 2000, 20_000
+type Found = Iterator[tuple[int, int, str]]  # where each secret starts and ends, and its name
 
 
 def is_env_file(name: str) -> bool:
@@ -393,42 +450,180 @@ def is_env_file(name: str) -> bool:
     return (name == ".env" or name.startswith(".env.")) and not name.endswith(("example", "sample", "template", "dist"))
 
 
+def is_secret_file(name: str) -> bool:
+    return is_env_file(name) or name.endswith(SECRET_ENDINGS)
+
+
+def is_plain(value: str) -> bool:
+    """Whether it is made of words, numbers and short terms such as sha256, as other text is."""
+    return all(map(PLAIN_PART.fullmatch, re.findall(r"[^\W_]+", value))) and not re.search(r"[!#&*+=?^~]", value)
+
+
+def is_certain(name: str) -> bool:
+    return bool(PASSWORD_NAME.search(name) or TOKEN_NAME.search(name))
+
+
+def is_distinctive(name: str, value: str) -> bool:
+    """Whether a variable's value is a secret that no ordinary text would contain by chance."""
+    certain = is_certain(name)
+    if certain and len(re.findall(r"[^\W_]+", value)) > 2 and len(value) >= 12:  # a phrase
+        return True
+    return len(value) >= 6 and bool(certain or SECRET_NAME.search(name)) and not is_plain(value)
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    """Whether the line NAME=value gives a secret away, however ordinary the value."""
+    if PASSWORD_NAME.search(name):
+        return True
+    return bool(TOKEN_NAME.search(name) and not value.isdecimal()) or is_distinctive(name, value)
+
+
+def gives_secret_away(match: re.Match[str], line_start: str, name: str, value: str) -> bool:
+    """In code only a random value counts. In a line of an env-like file, any value of a secret's name does."""
+    if len(value) < 3 or STAND_IN.search(value) or not is_secret_setting(name, value):
+        return False
+    ends_line = LINE_END.match(match.string, match.end("value"))
+    certain = is_certain(name)
+    if match["sign"] == "=" and ends_line and ENV_LINE_START.fullmatch(line_start):
+        if name.isupper():
+            return certain or not re.fullmatch(r"0x[\da-fA-F]+", value)
+        if certain and not is_plain(value) and not NAMES_A_SECRET.search(value):
+            return True
+    is_literal = value != match["value"] or (ends_line and not NAMES_A_SECRET.search(value))
+    return bool(certain and is_literal and RANDOM_LOOKING.search(value) and not is_plain(value))
+
+
+def key_lines(text: str) -> Found:
+    """The lines of private keys, also where only one end of a key is shown."""
+    markers = list(KEY_MARKER.finditer(text))
+    for opening, closing in itertools.pairwise([None, *markers, None] if markers else ()):
+        begun, ended = opening and opening[1] == "BEGIN", closing and closing[1] == "END"
+        start, end = opening.end() if opening else 0, closing.start() if closing else len(text)
+        if begun:
+            end = min(end, start + MAX_KEY_BLOCK)
+        elif ended and not opening:
+            start = max(start, end - MAX_KEY_BLOCK)
+        else:
+            continue
+        lines = [line.span(1) for line in KEY_LINE.finditer(text, start, end)]
+        full = [(first, last) for first, last in lines if last - first >= 60 or RANDOM_LOOKING.search(text[first:last])]
+        if full and ended and end - lines[-1][1] < 200:
+            full.append(lines[-1])  # the last line is shorter
+        yield from ((*span, "PRIVATE_KEY") for span in full)
+
+
+def formatted_tokens(text: str) -> Found:
+    for name, pattern in TOKEN_FORMATS.items():
+        for match in re.finditer(pattern, text, re.ASCII):
+            before = text[max(match.start() - 2, 0) : match.start()]
+            in_a_word = re.search(r"(?<!\\)[A-Za-z\d_+]$", before) and not re.fullmatch(r"\n?\+", before)
+            if not (in_a_word or STAND_IN.search(match[0])):
+                yield *match.span(), name
+
+
 class Secrets:
-    """Values that must reach no model, log or trace. Each is shown as [hidden:NAME]."""
+    """Keeps secrets from the model, the log and traces, by value and by shape. Each is shown as [hidden:NAME]."""
 
     def __init__(self) -> None:
         self.masks: dict[str, str] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.everywhere: dict[str, None] = {}  # the values that are masked wherever they stand
+        self.lines: dict[tuple[str, str], set[str]] = {}  # by name and sign, those that are masked in their own line
+        self.logins: set[tuple[str, str]] = set()  # and in their own URL
+        self.lock = threading.Lock()
 
-    def learn(self, variables: Mapping[str, str], by_shape: bool = False) -> None:
-        masks = dict(self.masks)
+    def mask_for(self, secret: str, name: str, everywhere: bool) -> str:
+        with self.lock:
+            if secret not in self.masks:
+                self.masks[secret] = f"[hidden:{name}{f'.{self.counts[name]}' if self.counts[name] else ''}]"
+                self.counts[name] += 1
+            if everywhere:
+                self.everywhere[secret] = None
+            return self.masks[secret]
+
+    def learn(self, variables: Mapping[str, str], by_shape: bool = False, sign: str = "=") -> None:
         for name, value in variables.items():
-            found = URL_PASSWORD.findall(value)
-            if (SECRET_NAME.search(name) or (by_shape and RANDOM_LOOKING.search(value))) and not os.path.exists(value):
-                found += [value.removeprefix("Bearer "), *(line for line in value.split("\n") if len(line) > 32)]
-            for secret in found:
-                if len(secret) >= 6 and secret.lower() not in STAND_INS and secret not in masks:
-                    names = (f"[hidden:{name}{f'.{number}' if number else ''}]" for number in itertools.count())
-                    masks[secret] = next(mask for mask in names if mask not in masks.values())
-        self.masks = dict(sorted(masks.items(), key=lambda item: -len(item[0])))
+            for url in URL_PASSWORD.finditer(value):
+                if not url["password"].startswith("$"):
+                    self.logins.add((url["user"], url["password"]))
+                    self.mask_for(url["password"], name, is_distinctive("PASSWORD", url["password"]))
+            if value.startswith("${") or os.path.exists(value):
+                continue
+            if is_distinctive(name, value) or (by_shape and RANDOM_LOOKING.search(value)):
+                for secret in [value.removeprefix("Bearer "), *(line for line in value.split("\n") if len(line) > 32)]:
+                    self.mask_for(secret, name, everywhere=not KEY_MARKER.fullmatch(secret))
+            elif is_secret_setting(name, value):
+                self.lines.setdefault((name, sign), set()).add(value)
+
+    def learn_file(self, text: str) -> None:
+        """Every setting in a file of secrets, also one that is commented out, or that a later line overrides."""
+        for match in ASSIGNMENT.finditer(text):
+            self.learn({match["name"]: match["value"].strip("\"'")}, by_shape=True, sign=match["sign"])
+        self.mask(text)
+
+    def url_passwords(self, text: str) -> Found:
+        for url in URL_PASSWORD.finditer(text):
+            user, password, host = url.groups()
+            example = user == password or re.search(r"(?i)example|\.(test|invalid)$|^[\w-]*$|^127\.|^(foo|bar)\.", host)
+            if (user, password) in self.logins or not (STAND_IN.search(password) or (example and is_plain(unquote(password)))):
+                yield *url.span("password"), "URL_PASSWORD"
+        for url in re.finditer(r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@", text):
+            if RANDOM_LOOKING.search(url[1]):
+                yield *url.span(1), "URL_TOKEN"
+
+    def assigned_secrets(self, text: str) -> Found:
+        for match in SECRET_ASSIGNMENT.finditer(text):
+            line_start = text[max(match.start() - 300, 0) : match.end("rest")].rpartition("\n")[2]
+            name = re.split(r"[^\w.-]", line_start[-100:])[-1].lstrip("-")
+            value = match["value"].strip("\"'")
+            start = match.end() + (match["value"][0] in "\"'")
+            known = list(self.lines.get((name, match["sign"]), ()))
+            if lengths := [len(secret) for secret in known if text.startswith(secret, start)]:
+                yield start, start + max(lengths), name
+            elif gives_secret_away(match, line_start.removesuffix(name), name, value):
+                yield start, start + len(value), name
+
+    def known_values(self, text: str) -> Found:
+        for secret in [secret for secret in list(self.everywhere) if secret in text]:
+            pattern = re.escape(secret) if len(secret) > 11 else rf"(?<![a-zA-Z\d]){re.escape(secret)}(?![a-zA-Z\d])"
+            yield from ((*match.span(), "") for match in re.finditer(pattern, text))
+
+    def mask_text(self, text: str) -> str:
+        found = [*key_lines(text), *formatted_tokens(text), *self.url_passwords(text), *self.assigned_secrets(text)]
+        for start, end, name in found:
+            unmistakable = end - start >= 16 and not is_plain(text[start:end])
+            self.mask_for(text[start:end], name, unmistakable and len(self.everywhere) < MAX_KNOWN_SECRETS)
+        pieces, position = [], 0
+        for start, end, _ in sorted([*found, *self.known_values(text)], key=lambda span: (span[0], -span[1])):
+            if start >= position:
+                pieces += [text[position:start], self.masks[text[start:end]]]
+            elif end > position:  # two secrets overlap
+                pieces.append(self.mask_for(text[position:end], "SECRET", everywhere=False))
+            position = max(position, end)
+        return "".join([*pieces, text[position:]])
 
     def mask(self, value: Any) -> Any:
-        """A copy of text or JSON with no secret in it, and no lone surrogate, which no API accepts."""
+        """A copy of text or JSON with no secret in its values, and no lone surrogate, which no API accepts."""
         if isinstance(value, str):
-            for secret, mask in self.masks.items():
-                value = value.replace(secret, mask)
-            return value if value.isascii() else SURROGATE.sub("\ufffd", value)
+            return without_surrogates(self.mask_text(value) if len(value) > 5 else value)
         if isinstance(value, dict):
-            return {self.mask(key): self.mask(item) for key, item in value.items()}
+            return {without_surrogates(str(key)): self.mask(item) for key, item in value.items()}
         return [self.mask(item) for item in value] if isinstance(value, list | tuple) else value
 
     def unmask(self, text: str, original: str = "") -> str:
         """Put real values back, but only those that `original` holds, so a secret never moves to a new place."""
-        for secret, mask in self.masks.items():
+        if "[hidden:" not in text:
+            return text
+        shown = self.mask_text(original)  # after a restart, those known by their shape must be met again
+        for secret, mask in list(self.masks.items()):
             if mask in text and mask not in original:
-                if secret not in original:
+                if mask not in shown:
                     raise ToolError(f"{mask} stands for a secret, and cannot be copied. Refer to it by its name.")
                 text = text.replace(mask, secret)
         return text
+
+
+# --- Writing
 
 
 def write_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -572,6 +767,8 @@ SERVICES = frozendict(
     tavily="https://api.tavily.com",
     brave="https://api.search.brave.com",
 )
+# Gateways' guides use all of these. To ignore one would send the gateway's key to the model's maker.
+URL_SUFFIXES = ("BASE_URL", "API_BASE", "API_BASE_URL", "API_URL", "API_HOST")
 AGENT_FILE = Path(__file__).resolve()
 
 
@@ -616,7 +813,8 @@ class Settings:
         if not re.fullmatch(r"[!-~]*", key):
             raise UsageError(f"{keys[0]} in {source.name} has a space or a non-ASCII character; paste the key again.")
         if url and not re.fullmatch(r"https?://(\[[\da-fA-F:]+\]|[^\s:/\[\]]+)(:\d{1,5})?(/\S*)?", url):
-            raise UsageError(f"{urls[0]} in {source.name} is no address; write it as https://host/path.")
+            name = next(name for name in urls if name in source.values)
+            raise UsageError(f"{name} in {source.name} is no address; write it as https://host/path.")
         return key, url.rstrip("/")
 
     def service(self, name: str) -> tuple[str, str]:
@@ -637,7 +835,8 @@ class Settings:
             prefixes = (provider.prefix, *provider.variables)
             if not provider.base_url and not self.get(f"{provider.prefix}_API_KEY"):
                 continue  # some other program's setting, such as API_BASE_URL
-            key, url = self.credentials([f"{p}_API_KEY" for p in prefixes], [f"{p}_BASE_URL" for p in prefixes])
+            addresses = [f"{prefix}_{suffix}" for suffix in URL_SUFFIXES for prefix in prefixes]
+            key, url = self.credentials([f"{prefix}_API_KEY" for prefix in prefixes], addresses)
             usual = "chat" if url and provider.name == "minimax" and "/anthropic" not in url else provider.wire
             wire = next(filter(None, (self.get(f"{prefix}_WIRE") for prefix in prefixes)), usual).lower()
             if wire not in ("chat", "messages", "responses"):
@@ -655,7 +854,7 @@ class Settings:
     def provider_names(self) -> set[str]:
         """The names of the settings that belong to the providers."""
         prefixes = [*(provider.prefix, *provider.variables) for provider in self.providers.values()]
-        return {f"{prefix}_{suffix}" for prefix in prefixes for suffix in ("API_KEY", "BASE_URL", "WIRE")}
+        return {f"{prefix}_{suffix}" for prefix in prefixes for suffix in ("API_KEY", "WIRE", *URL_SUFFIXES)}
 
     @property
     def configured(self) -> list[Provider]:
@@ -929,6 +1128,14 @@ def to_json(event: Event) -> Json:
     if isinstance(event, Reply):
         record |= {"calls": [vars(call) for call in event.calls], "usage": vars(event.usage)}
     return record
+
+
+PROSE = frozenset("text thinking calls native arguments diff system tools reason detail answer summary".split())
+
+
+def masked_json(event: Event, secrets: Secrets) -> Json:
+    """The other fields are our own names, numbers and paths, which must read back as they were."""
+    return {name: secrets.mask(value) if name in PROSE else value for name, value in to_json(event).items()}
 
 
 def from_json(record: Json) -> Event:
@@ -3256,8 +3463,11 @@ class Record:
 class TurnChanges:
     """Tells what a turn's tools changed from what others did meanwhile, by a scan on each side of a command."""
 
-    def __init__(self, snapshots: Snapshots, emit: Emit, on_start: Callable[[], None]) -> None:
-        self.snapshots, self.store, self.emit, self.on_start = snapshots, snapshots.store, emit, on_start
+    def __init__(
+        self, snapshots: Snapshots, emit: Emit, on_start: Callable[[], None], on_new_secrets: Callable[[], None]
+    ) -> None:
+        self.snapshots, self.store, self.emit = snapshots, snapshots.store, emit
+        self.on_start, self.on_new_secrets = on_start, on_new_secrets
         self.id, self.record = 0.0, Record()
         self.ready: Future[None] | None = None  # the snapshot at the turn's start
         self.needed = threading.Event()
@@ -3366,6 +3576,8 @@ class TurnChanges:
         # A file tool changes the disk and the record, but not the tree as last seen.
         found |= {name: [known[name][1], found[name][1]] for name in found.keys() & known.keys()}
         changes = self.without_others({name: pair for name, pair in found.items() if pair[0] != pair[1]}, self.id)
+        if any(is_secret_file(os.path.basename(name)) for name in changes):
+            self.on_new_secrets()
         if self.background:
             self.record.add(changes, sure=False)
         else:
@@ -3680,6 +3892,8 @@ CREDENTIAL_STORES = (
     ".claude.json .codex .gemini .pi .local/share/opencode .bash_history .zsh_history .Xauthority .env "
     "Library/Keychains Library/Cookies"
 ).split()
+MAX_SECRET_FILES = 50  # besides .env files; more are a library's test data
+HIDDEN_FILE = b"# The sandbox hides this file's real content.\n"
 RESERVED_NAME = re.compile(r"(?i)(con|conin\$|conout\$|prn|aux|nul|com\d|lpt\d) *(\.|$)|.*:|.*[. ]$")
 
 
@@ -3690,7 +3904,7 @@ def make_scratch(roots: Sequence[Path]) -> Path:
     scratch = Path(tempfile.mkdtemp(prefix="onefold-", dir=elsewhere)).resolve()
     for name in ("tmp", "pipes", "output"):
         (scratch / name).mkdir()
-    (scratch / "stand-in").write_text("# The sandbox hides this file's real content.\n")
+    (scratch / "stand-in").write_bytes(HIDDEN_FILE)
     return scratch
 
 
@@ -3701,6 +3915,17 @@ def private_paths(settings: Settings) -> list[Path]:
     paths += [Path(source.name) for source in settings.sources[:-1]]
     paths = [path for path in dict.fromkeys(map(Path.resolve, paths)) if not settings.workdir.is_relative_to(path)]
     return [path for path in paths if not any(parent in paths for parent in path.parents)]
+
+
+def secret_files_below(top: Path, workdir: Path) -> Iterator[Path]:
+    """By name alone, which is quick. Installed packages hold no one's secrets, and the workdir has its own scan."""
+    for folder, folders, files in os.walk(top):
+        yield from (Path(folder, name) for name in files if is_secret_file(name))
+        if is_marked_as_output(f"{Path(folder).as_posix()}/", [*files, *folders]):
+            folders.clear()
+        folders[:] = [
+            name for name in folders if name not in (".git", "node_modules") and Path(folder, name) != workdir
+        ]
 
 
 class Workspace:
@@ -3723,9 +3948,13 @@ class Workspace:
         self.just_read: set[Path] = set()  # in this same reply, so the model has yet to see them
         self.cautious = False  # for a small model, which ignores a warning: a write that does damage is refused
         self.output_tokens = 8000  # the most that one result may take
-        self.turn = TurnChanges(self.snapshots, emit, on_start=self.watch)
+        self.turn = TurnChanges(self.snapshots, emit, self.watch, self.find_protected)
         self.approvals = Approvals(settings, self.turn)
-        self.find_protected()
+        root = repository_root(self.workdir) or self.workdir
+        self.above = [folder for folder in self.workdir.parents if folder.is_relative_to(root)]
+        self.searched: dict[Path, list[Path]] = {}
+        self.learned: dict[Path, int] = {}  # each secret file's signature when it was read
+        self.find_protected(search=False)
         self.shells = Shells(self)
 
     def warn(self, text: str) -> None:
@@ -3748,14 +3977,36 @@ class Workspace:
                 self.shells.close_all()
                 self.read_only, self.shells.running = before, usual
 
-    def find_protected(self) -> None:
-        """Find .git, .onefold and .env files, and learn the secrets in the last."""
+    def secret_files_beyond(self) -> Iterator[Path]:
+        """Those in the rest of the repository and in build folders, which no snapshot visits. Each is searched once."""
+        snapshots = self.snapshots
+        tops = [self.workdir / folder for folder in list(snapshots.outputs)]
+        if self.above and not Path.home().resolve().is_relative_to(self.above[-1]):
+            tops.append(self.above[-1])
+        for top in [*tops, self.workdir] if snapshots.too_many else tops:
+            if top not in self.searched:
+                self.searched[top] = list(secret_files_below(top, self.workdir))
+            yield from self.searched[top]
+
+    def learn_secrets(self, files: Iterable[Path]) -> None:
+        for path in files:
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                if self.learned.get(path) != (now := signature(os.stat(file.fileno()))):
+                    self.learned[path] = now
+                    if is_env_file(path.name):
+                        self.secrets.learn(read_env(path), by_shape=True)
+                    self.secrets.learn_file(decode(file.read(MB)))
+
+    def find_protected(self, search: bool = True) -> None:
+        """Find .git, .onefold and .env files, and learn the secrets in the last and in files like them."""
         found = [self.workdir / name for name in self.snapshots.special_names()]
-        found += [*(root / ".git", root / ".onefold", *root.glob(".env*")) for root in self.roots]
-        self.env_files = sorted({path for path in found if is_env_file(path.name) and path.is_file()})
-        for path in self.env_files:
-            with contextlib.suppress(OSError):
-                self.secrets.learn(read_env(path), by_shape=True)
+        found += [*(root / ".git", root / ".onefold") for root in self.roots]
+        found += [*folder.glob(".env*") for folder in (*self.roots, *self.above)]
+        found += self.secret_files_beyond() if search else ()
+        secret_files = sorted({path for path in found if is_secret_file(path.name) and os.path.isfile(path)})
+        self.env_files = [path for path in secret_files if is_env_file(path.name)]
+        others = [path for path in secret_files if not is_env_file(path.name)]
+        self.learn_secrets([*self.env_files, *others[:MAX_SECRET_FILES]])
         ours = [AGENT_FILE, Path(sys.prefix).resolve(), *(path for path in self.private if path.is_file())]
         ours = [path for path in ours if any(root in path.parents for root in self.roots)]
         named = (path for path in found if path.name in (".git", ".onefold"))
@@ -3763,9 +4014,11 @@ class Workspace:
         existing = (path for path in self.protected if path.is_file() or (path.is_dir() and not is_env_file(path.name)))
         self.enforced = tuple(path.resolve() for path in existing)
         # Git can show a tracked file in any case, and hiding it would look like a change.
-        names = [self.snapshots.name_of(path) for path in self.env_files if path.is_relative_to(self.workdir)]
-        tracked = os.fsdecode((names and git(self.workdir, "ls-files", "-z", "--", *names)) or b"").split("\0")
-        self.hidden = [path.resolve() for path in self.env_files if self.snapshots.name_of(path) not in tracked]
+        top = [self.workdir, *self.above][-1]
+        names = {path.relative_to(top).as_posix(): path for path in self.env_files if path.is_relative_to(top)}
+        listed = git_text(top, "--literal-pathspecs", "ls-files", "-z", "--", *names) if names else ""
+        tracked = {names.get(name) for name in listed.split("\0")}
+        self.hidden = [path.resolve() for path in self.env_files if path not in tracked]
 
     def follow_moves(self) -> None:
         if not all(map(os.path.exists, self.enforced)):  # a command moved the folder that holds one
@@ -4021,6 +4274,18 @@ def clear_command(command: str, access: Access) -> tuple[Access, bool]:
     return access, access == "outside" or bool(danger)
 
 
+def stand_ins_copied(command: str) -> list[str]:
+    """A hidden file that a command copies or packs is not the real one, though the command succeeds."""
+    stand_in = digest_of(HIDDEN_FILE)
+    names = [name for name, (_, after) in workspace.turn.latest.items() if after and after[0] == stand_in]
+    if not names and workspace.hidden and workspace.shells.sandbox == "bubblewrap":
+        steps = [step for step in steps_of(command) if program_of(step[0][0]) in ("cp", "rsync", "tar", "zip", "7z")]
+        sources = [(folder / word).resolve() for _, folder, operands in steps for word in operands if word]
+        copied = (path for path in workspace.hidden if any(map(path.is_relative_to, sources)))
+        names = [f"any copy of {workspace.snapshots.name_of(path)}" for path in copied]
+    return names
+
+
 def run_bash(command: str, timeout: float = 120, access: Access = "sandbox") -> str:
     """Run a command in the sandbox and return its output. Raises ToolError, with the output, if it fails."""
     access, approved = clear_command(command, access)
@@ -4037,6 +4302,9 @@ def run_bash(command: str, timeout: float = 120, access: Access = "sandbox") -> 
         workspace.watch()
     else:
         workspace.check_protected(output)
+    if access != "outside" and (copies := stand_ins_copied(command)):
+        output += f"\n[The sandbox hides secrets, so {first_few(copies, 5)} holds only a stand-in. Tell the user.]"
+        output = output.lstrip("\n")
     if status is None:
         raise ToolError(
             f"{output}\n[Timed out after {timeout:g} s, and its processes were ended. "
@@ -4284,10 +4552,10 @@ def lines_from(file: TextIO, first: int) -> Iterator[str]:
 def page_of(lines: Iterator[str], first: int, limit: int) -> tuple[str, float]:
     """As many lines as fit in one result, and the number of the next line (infinite at the end)."""
     page: list[str] = []
-    room = workspace.output_tokens - 60
+    room, longest = workspace.output_tokens - 120, min(MAX_LINE, workspace.output_tokens // 2)
     for raw in lines:
-        line = workspace.secrets.mask(raw)
-        if len(line) > (longest := min(MAX_LINE, workspace.output_tokens // 2)):
+        line = workspace.secrets.mask(raw[: 3 * longest]) if len(raw) > longest else raw  # a cut secret has no shape
+        if len(line) > longest or len(raw) > 3 * longest:
             line = f"{line[:longest]} [... line cut; use bash for the rest]\n"
         if len(page) == limit or (room := room - estimate_tokens(line)) < 0:
             following = first + len(page)
@@ -5308,7 +5576,7 @@ def fenced(title: str, text: str) -> str:
 
 def attach(name: str) -> UserMessage:
     result = read_file(name)
-    return UserMessage(fenced(name, result.text), image=result.image)
+    return UserMessage(fenced(name, workspace.secrets.mask(result.text)), image=result.image)
 
 
 def system_prompt(settings: Settings) -> str:
@@ -5318,6 +5586,16 @@ def system_prompt(settings: Settings) -> str:
     )
     added = [f"Also allowed: {', '.join(map(str, workspace.roots[1:]))}"] if workspace.roots[1:] else []
     return "\n\n".join([prompt, *added, *instructions(settings)])
+
+
+def holds_secrets(path: Path) -> bool:
+    """By its name or, if it is small enough to be attached unasked, by its text."""
+    if is_secret_file(path.name) or re.search(r"(?i)secret|credential|passw(or)?d|token", path.name):
+        return True
+    if not path.is_file() or path.stat().st_size > MAX_NAMED_FILE_BYTES:
+        return False
+    text = decode(path.read_bytes())
+    return workspace.secrets.mask_text(text) != text
 
 
 def named_files(task: str, emit: Emit) -> Iterator[UserMessage]:
@@ -5330,6 +5608,8 @@ def named_files(task: str, emit: Emit) -> Iterator[UserMessage]:
             continue
         try:
             real = workspace.resolve(name)
+            if holds_secrets(real) and (written not in marked or is_secret_file(real.name)):
+                raise ToolError(f"{name} holds secrets.")
             small = real.is_file() and real.stat().st_size <= MAX_NAMED_FILE_BYTES and len(shown) < MAX_NAMED_FILES
             if real not in shown and (small or written in marked):
                 shown.add(real)
@@ -5360,7 +5640,7 @@ def related_files(task: str) -> list[str]:
         if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_NAMED_FILE_BYTES and "/." not in f"/{name}":
             with contextlib.suppress(ToolError, OSError):
                 texts[name] = TextFile.load(workspace.resolve(name), name).text
-    private = {name for name, text in texts.items() if UNSHOWN.search(f"{name} {text}")}
+    private = {name for name, text in texts.items() if UNSHOWN.search(f"{name} {text}") or is_secret_file(name)}
     private |= ignored_by_git(workspace.workdir, texts)
     named = [name for name in texts if Path(name).name in task]
     asked, referred = words_of(task), words_of(" ".join(texts[name] for name in named))
@@ -5964,7 +6244,7 @@ class Agent:
             return
         with uninterrupted():
             self.conversation.apply(event)
-            self.write_log(workspace.secrets.mask(to_json(event)))
+            self.write_log(masked_json(event, workspace.secrets))
             for listener in self.listeners:
                 listener(event)
 
@@ -5983,7 +6263,10 @@ class Agent:
             self.emit(UserMessage(workspace.secrets.mask(folder_view(workspace.workdir))))
         for attachment in attachments(text[:MAX_SEARCHED_TASK], self.model, self.emit) if typed else ():
             self.emit(attachment)
-        self.emit(UserMessage(workspace.secrets.mask(text), typed))
+        masked = workspace.secrets.mask(text)
+        if typed and masked.count("[hidden:") > text.count("[hidden:"):
+            self.emit(Notice("Your message holds a secret, which the model sees only as [hidden:NAME].", True))
+        self.emit(UserMessage(masked, typed))
 
     def start(self) -> Started:
         """The conversation's first event, made when it is first needed, so an unused one leaves no file."""
@@ -6384,7 +6667,7 @@ def write_line(stream: TextIO, text: str) -> None:
 
 
 def json_listener(stream: TextIO) -> Emit:
-    return lambda event: write_line(stream, json.dumps(workspace.secrets.mask(to_json(event))))
+    return lambda event: write_line(stream, json.dumps(masked_json(event, workspace.secrets)))
 
 
 class PlainListener:
