@@ -86,6 +86,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 lazy import ast  # a SyntaxError here means that this Python is older than 3.15
 lazy import asyncio
 lazy import base64
+lazy import bisect
 lazy import ctypes
 lazy import difflib
 lazy import email.utils
@@ -301,37 +302,93 @@ def cause(error: BaseException) -> str:
 # 2. Text
 # ======================================================================================================================
 
-FILE_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "gb18030", "big5hkscs", "cp932", "cp949", "cp1252")
+BYTE_ORDER_MARKS = frozendict({
+    codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be",
+})  # fmt: skip
+USUAL_ENCODINGS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp1252")
+ENOUGH_TO_TELL = 100  # with this many bytes that are not ASCII, the detector may choose among all that it knows
 CONSOLE_ENCODINGS = frozendict({437: "cp437", 850: "cp850", 866: "cp866", 932: "cp932", 949: "cp949", 950: "big5hkscs"})
 SURROGATE = re.compile("[\ud800-\udfff]")
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+INVISIBLE = re.compile(r"[\s\x00-\x1f\x7f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]+")
 COLOUR_CODE = re.compile(rb"\x1b\[[0-9;]*m")
 
 
-def encoding_of(data: bytes, candidates: Sequence[str] = FILE_ENCODINGS) -> str:
-    if data.isascii():  # nothing to detect, and the detector's models take 25 MB
-        return "utf-8"
+class Encoding(NamedTuple):
+    codec: str = "utf-8"
+    guessed: bool = False
+
+    @property
+    def note(self) -> str:
+        return f"\n[Read as {self.codec}, which is a guess.]" if self.guessed else ""
+
+
+def count_not_ascii(data: bytes) -> int:
+    return len(data) - len(data.decode("ascii", "ignore"))
+
+
+def fits(data: bytes, codec: str) -> bool:
+    """Whether it is text in that encoding, but for a stray byte or a few among many good ones."""
+    text = data.decode(codec, "ignore")
+    strays = len(data.decode(codec, "replace")) - len(text)
+    good = len(text) - len(text.encode("ascii", "ignore"))
+    return strays * 2 <= good or strays == good == 1
+
+
+def encoding_of(data: bytes, if_short: Sequence[str] = USUAL_ENCODINGS) -> Encoding:
+    """Only a byte order mark or valid UTF-8 settles it."""
+    if marked := next((codec for mark, codec in BYTE_ORDER_MARKS.items() if data.startswith(mark)), None):
+        return Encoding(marked)
+    with contextlib.suppress(UnicodeDecodeError):
+        data.decode()
+        return Encoding()
+    if fits(data, "utf-8"):
+        return Encoding(guessed=True)
     lines = b"".join(itertools.islice((line for line in io.BytesIO(data) if not line.isascii()), 10_000))
-    words = b"".join(re.findall(rb"(?<!\S)\S*[\x80-\xff]\S*\s?", lines))  # the code around them would drown them out
-    found = chardet.detect(
-        words, include_encodings=candidates, no_match_encoding="utf-8", compat_names=False, max_bytes=len(words)
-    )
-    return found["encoding"] or "utf-8"
+    words = b" ".join(word for word in lines[:MB].split() if not word.isascii())  # code would drown them out
+    candidates = ["utf-8", *if_short] if count_not_ascii(words) < ENOUGH_TO_TELL else None
+    found = chardet.detect(words + b" ", include_encodings=candidates, no_match_encoding="utf-8", compat_names=False)
+    codec = (found["encoding"] or "utf-8").replace("shift_jis_2004", "cp932")
+    # The detector names the larger encoding, but a program that expects GBK cannot read GB18030's additions.
+    if codec == "gb18030" and data.decode("gbk", "replace") == data.decode(codec, "replace"):
+        codec = "gbk"
+    return Encoding(codec, guessed=True)
 
 
-def decode(data: bytes, candidates: Sequence[str] = FILE_ENCODINGS) -> str:
-    return data.decode(encoding_of(data, candidates), "replace")
+def decode(data: bytes, noted: bool = False) -> str:
+    """If `noted`, a last line names the encoding when that was a guess."""
+    encoding = encoding_of(data)
+    return data.decode(encoding.codec, "replace").removeprefix("\ufeff") + (encoding.note if noted else "")
 
 
-def decode_output(data: bytes) -> str:
+def decode_output(data: bytes, noted: bool = False) -> str:
     """A command's output, line by line: one program may print UTF-8 and the next the console's code page."""
     code_page = 0
     if sys.platform == "win32":
         code_page = ctypes.windll.kernel32.GetOEMCP()
-    candidates = ("utf-8", CONSOLE_ENCODINGS.get(code_page, "gb18030"))
-    lines = COLOUR_CODE.sub(b"", data).split(b"\n")
     # Of a progress bar that redraws its line, only the last state is kept.
-    return "".join(decode(line.rstrip(b"\r").rpartition(b"\r")[2] + b"\n", candidates) for line in lines)[:-1]
+    lines = [line.rstrip(b"\r").rpartition(b"\r")[2] for line in COLOUR_CODE.sub(b"", data).split(b"\n")]
+    is_utf8 = [line.isascii() or fits(line, "utf-8") for line in lines]
+    sample = b"\n".join(line for line, fine in zip(lines, is_utf8, strict=True) if not fine)
+    console = CONSOLE_ENCODINGS.get(code_page, "gb18030")
+    others = USUAL_ENCODINGS if count_not_ascii(sample) > 24 else ["cp1252"]  # in a few words, any could be right
+    guess = encoding_of(sample, if_short=[console, *others])
+    line_codecs = ("utf-8" if fine else guess.codec for fine in is_utf8)
+    text = "\n".join(line.decode(codec, "replace") for line, codec in zip(lines, line_codecs, strict=True))
+    return text.rstrip("\n") + guess.note if noted and guess.guessed else text
+
+
+def as_seen(text: str) -> str:
+    """What the eye goes by: no spaces or invisible characters, and one form of each character."""
+    return INVISIBLE.sub("", unicodedata.normalize("NFKC", text))
+
+
+def lookalikes(text: str) -> str:
+    """The names of the characters that cannot be seen, or that pass for others."""
+    unusual = (character for character in sorted(set(text)) if character not in " \t\r\n")
+    found = [character for character in unusual if as_seen(character) != character or unicodedata.combining(character)]
+    return first_few([f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip() for character in found], 8)
 
 
 def inert(text: str) -> str:
@@ -466,7 +523,8 @@ def is_certain(name: str) -> bool:
 def is_distinctive(name: str, value: str) -> bool:
     """Whether a variable's value is a secret that no ordinary text would contain by chance."""
     certain = is_certain(name)
-    if certain and len(re.findall(r"[^\W_]+", value)) > 2 and len(value) >= 12:  # a phrase
+    is_phrase = len(re.findall(r"[^\W_]+", value)) > 2
+    if certain and len(value) >= 12 and (is_phrase or (re.search(r"\d", value) and re.search("[a-zA-Z]", value))):
         return True
     return len(value) >= 6 and bool(certain or SECRET_NAME.search(name)) and not is_plain(value)
 
@@ -565,7 +623,9 @@ class Secrets:
         for url in URL_PASSWORD.finditer(text):
             user, password, host = url.groups()
             example = user == password or re.search(r"(?i)example|\.(test|invalid)$|^[\w-]*$|^127\.|^(foo|bar)\.", host)
-            if (user, password) in self.logins or not (STAND_IN.search(password) or (example and is_plain(unquote(password)))):
+            if (user, password) in self.logins or not (
+                STAND_IN.search(password) or (example and is_plain(unquote(password)))
+            ):
                 yield *url.span("password"), "URL_PASSWORD"
         for url in re.finditer(r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@", text):
             if RANDOM_LOOKING.search(url[1]):
@@ -2165,10 +2225,10 @@ class Capture:
 
     def text(self) -> str:
         if self.size <= len(self.head):
-            return decode_output(self.head)
+            return decode_output(self.head, noted=True)
         # Cut between words, as half of a secret could not be masked.
         head, tail = self.head[:KEPT_BYTES].rsplit(None, 1)[:1], self.tail.split(None, 1)[-1:]
-        return decode_output(b"\n[...]\n".join([*head, *tail]))
+        return decode_output(b"\n[...]\n".join([*head, *tail]), noted=True)
 
 
 class Job(NamedTuple):
@@ -4468,6 +4528,8 @@ def dispatch(call: Call) -> ToolResult:
 
 MAX_TIMEOUT, MAX_EDIT, MAX_IMAGE, MAX_LINE, PAGE_LINES = 86400, 256 * MB, 3_750_000, 4000, 2000
 DEFINITION = re.compile(r"(?m)^[\w ]*?\b(?:def|class|function|func|fn) (\w+)")
+MARKED_CODECS = frozendict({"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"})
+DECLARED_ENCODING = re.compile(rb"""(?:\A(?:.*\n)?#.*coding|<\?xml .*encoding|<meta .*charset)[:=] *["']?([\w-]+)""")
 IMAGE_STARTS = frozendict(
     {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
 )
@@ -4484,9 +4546,9 @@ def bash(command: str, timeout: float = 120, access: Access = "sandbox") -> str:
 
 
 @tool(writes=False)
-def read_file(path: str, offset: int = 1, limit: int = PAGE_LINES) -> ToolResult:
+def read_file(path: str, offset: int = 1, limit: int = PAGE_LINES, encoding: str = "") -> ToolResult:
     """Read a text file or image, or list a folder. Give offset (a line, from 1) and limit only for long files."""
-    real, offset = workspace.resolve(path), max(offset, 1)
+    real, offset = existing_path(path), max(offset, 1)
     if limit < 1:
         raise ToolError("limit must be 1 or more.")
     if workspace.cautious:  # a small model asks for one line, and takes it for the whole file
@@ -4496,14 +4558,19 @@ def read_file(path: str, offset: int = 1, limit: int = PAGE_LINES) -> ToolResult
         return ToolResult(text=page_of(iter(names[offset - 1 :]), offset, limit)[0] or "(empty folder)")
     status = regular_file(real, path)
     with real.open("rb") as file:
-        head = file.read(MB)
+        head = file.read(MB) + file.readline(MB)
     if kind := next((kind for start, kind in IMAGE_STARTS.items() if re.match(start, head)), None):
         if status.st_size > MAX_IMAGE:
             raise ToolError(f"{path} is an image of {status.st_size:,} bytes, over the {MAX_IMAGE:,} limit. Shrink it.")
         image = f"data:image/{kind};base64,{base64.b64encode(real.read_bytes()).decode()}"
         return ToolResult(text=f"{path}: a {kind} image.", image=image)
-    with real.open(encoding=text_encoding(head, path, status.st_size), errors="replace") as text:
-        page, following = page_of(lines_from(text, offset), offset, limit)
+    if offset > 1 and b"PRIVATE KEY" in head:  # the middle of a key has no shape
+        workspace.secrets.mask(decode(head))
+    read_as = text_encoding(head, path, status.st_size, encoding)
+    page, following = page_in(real, read_as.codec, offset, limit)
+    if "\ufffd" in page and head.isascii() and not encoding:  # the text that is not ASCII starts further on
+        read_as = encoding_of(page_in(real, "latin-1", offset, limit)[0].encode("latin-1", "replace"))
+        page, following = page_in(real, read_as.codec, offset, limit)
     if not page and offset > 1:
         raise ToolError(f"{path} has fewer than {offset} lines.")
     known, reached = workspace.seen.get(real, (0, 1))
@@ -4512,7 +4579,25 @@ def read_file(path: str, offset: int = 1, limit: int = PAGE_LINES) -> ToolResult
     workspace.seen[real] = (signature(status), max(reached, following) if whole_lines else reached)
     if reached < math.inf:
         workspace.just_read.add(real)
+    if read_as.guessed and not page.isascii():
+        page += f"{read_as.note[:-1]} If it looks wrong, read it with another encoding.]"
     return ToolResult(text=page or "(empty file)")
+
+
+def twins_of(real: Path) -> list[Path]:
+    """For a path that does not exist, those that look the same. Models put spaces into Chinese names."""
+    folder = next(parent for parent in real.parents if parent.exists())
+    first, *rest = real.relative_to(folder).parts
+    return [Path(folder, name, *rest) for name in os.listdir(folder) if as_seen(name) == as_seen(first)]
+
+
+def existing_path(path: str) -> Path:
+    """Where the path leads or, if nothing is there, the one that looks the same."""
+    real = workspace.resolve(path)
+    with contextlib.suppress(OSError):
+        if not real.exists() and len(twins := twins_of(real)) == 1 and twins[0].exists():
+            return workspace.resolve(str(twins[0]))
+    return real
 
 
 def regular_file(real: Path, path: str) -> os.stat_result:
@@ -4522,16 +4607,50 @@ def regular_file(real: Path, path: str) -> os.stat_result:
             near = close_matches(real.relative_to(folder).parts[0], os.listdir(folder)[:5000], 3)
             names = [workspace.snapshots.name_of(folder / name) for name in near]
         advice = f"Did you mean {' or '.join(names)}?" if names else "List its folder, or create it with write_file."
-        raise ToolError(f"{path} does not exist. {advice}")
+        raise ToolError(f"{path} does not exist. {advice}{mind_lookalikes(path + ''.join(names))}")
     if not stat.S_ISREG((status := real.stat()).st_mode):
         raise ToolError(f"{path} is {'a folder' if real.is_dir() else 'a pipe, socket or device'}, not a regular file.")
     return status
 
 
-def text_encoding(data: bytes, path: str, size: int) -> str:
-    if b"\0" in data[:8192] and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise ToolError(f"{path} is a binary file of {size:,} bytes. Use a program that knows its format.")
+def mind_lookalikes(text: str) -> str:
+    return f" Mind these characters: {names}." if (names := lookalikes(text)) else ""
+
+
+def codec_named(name: str) -> tuple[str, str]:
+    """The codec that the model names, and the byte order mark that the name implies."""
+    try:
+        codec = codecs.lookup(name).name
+        "a".encode(codec).decode(codec, "replace")  # base64 and its like are codecs too
+    except LookupError, ValueError:
+        raise ToolError(f"{name} is no encoding. Give a name such as utf-8, gbk, big5, cp932 or cp1252.") from None
+    return (MARKED_CODECS[codec], "\ufeff") if codec in MARKED_CODECS else (codec, "")
+
+
+def text_encoding(data: bytes, path: str, size: int, named: str = "") -> Encoding:
+    if data.startswith(tuple(BYTE_ORDER_MARKS)):
+        return encoding_of(data)
+    codec = codec_named(named)[0] if named else ""
+    if b"\0" in data[:8192] and not codec.startswith(("utf-16", "utf-32")):
+        raise ToolError(
+            f"{path} is a binary file of {size:,} bytes. Use a program that knows its format or, if it is UTF-16 "
+            "with no byte order mark, give that encoding."
+        )
+    if codec and not fits(data, codec):
+        raise ToolError(f"{path} is not {named}. It may be {encoding_of(data).codec}.")
+    if codec:
+        return Encoding(codec)
+    if data.isascii() and (declared := DECLARED_ENCODING.search(data[:1024])):
+        with contextlib.suppress(ToolError):
+            codec = codec_named(declared[1].decode())[0]
+            return Encoding() if codec.startswith("utf") else Encoding(codec, guessed=True)
     return encoding_of(data)
+
+
+def page_in(real: Path, codec: str, offset: int, limit: int) -> tuple[str, float]:
+    with real.open(encoding=codec, errors="replace") as text:
+        page, following = page_of(lines_from(text, offset), offset, limit)
+    return page.removeprefix("\ufeff") if offset == 1 else page, following
 
 
 def lines_from(file: TextIO, first: int) -> Iterator[str]:
@@ -4564,59 +4683,161 @@ def page_of(lines: Iterator[str], first: int, limit: int) -> tuple[str, float]:
     return "".join(page), math.inf
 
 
-class TextFile(NamedTuple):
+type Span = tuple[int, int, str]  # the start and end of some text, and what replaces it
+
+
+@dataclass
+class TextFile:
     """A file's bytes and their exact text. A byte order mark and undecodable bytes are kept, so nothing is lost."""
 
-    data: bytes
-    codec: str
-    errors: str
-    text: str
+    data: bytes = b""
+    codec: str = "utf-8"
+    guessed: bool = False
 
     @classmethod
-    def load(cls, real: Path, path: str) -> TextFile:
+    def load(cls, real: Path, path: str, encoding: str = "") -> TextFile:
         if (size := regular_file(real, path).st_size) > MAX_EDIT:
             raise ToolError(f"{path} is over {MAX_EDIT // MB} MB. Change it with a command such as sed.")
-        codec = text_encoding(data := real.read_bytes(), path, size).removesuffix("-sig")
-        if codec == "utf-16":
-            codec = "utf-16-be" if data.startswith(codecs.BOM_UTF16_BE) else "utf-16-le"
-        errors = "surrogatepass" if codec.startswith("utf-16") else "surrogateescape"
-        return cls(data, codec, errors, data.decode(codec, errors))
+        data = real.read_bytes()
+        return cls(data, *text_encoding(data, path, size, encoding))
+
+    @property
+    def errors(self) -> str:
+        return "surrogatepass" if self.codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
+
+    @functools.cached_property
+    def text(self) -> str:
+        try:
+            return self.data.decode(self.codec, self.errors)
+        except UnicodeError as error:
+            raise ToolError(f"The file is not whole {self.codec} ({error}). Give its encoding.") from None
+
+    def check_guess(self, new: str) -> None:
+        """Raise if the new text would be written in an encoding that may be the wrong one."""
+        if new.isascii() or not (self.guessed or self.could_be_gbk(new)):
+            return
+        kept = set(self.text.splitlines())
+        if not all(line.isascii() or line in kept for line in new.splitlines()):
+            doubt = f"{self.codec} is only a guess" if self.guessed else "it fits both utf-8 and gbk"
+            raise ToolError(
+                f"Not changed: the new text is not ASCII, and the file's encoding is not certain: {doubt}. "
+                "Call again with encoding set to the one in which read_file shows it right."
+            )
+
+    def could_be_gbk(self, new: str) -> bool:
+        """A little Chinese in GBK can be valid UTF-8, which then reads as a few letters of other scripts."""
+        if self.codec != "utf-8" or not re.search("[\u4e00-\u9fff]", new) or re.search("[^\0-\u07ff]", self.text):
+            return False
+        return bool(re.search("[^\0-\xff]", self.text)) and "\ufffd" not in self.data.decode("gb2312", "replace")
 
     def encode(self, text: str) -> bytes:
-        if "\ufffd" in text and SURROGATE.search(self.text):
-            raise ToolError("\ufffd stands for bytes that are not text, which would be lost. Edit around them.")
-        # The detector names the larger encoding, but a program that expects GBK cannot read GB18030's additions.
-        codec = self.codec
-        if codec == "gb18030" and not text.isascii():
-            if self.text.encode("gbk", "ignore") == self.text.encode("gb18030", "ignore"):
-                codec = "gbk"
         try:
-            return text.encode(codec)
+            return text.encode(self.codec)
         except UnicodeEncodeError as error:
             wrong = text[error.start]
             raise ToolError(
-                f"The file is {codec}, which cannot hold {wrong!r} ({wrong!a}). Use an escape or other text."
+                f"The file is {self.codec}, which cannot hold {wrong!r} ({wrong!a}). Use an escape or other text."
             ) from None
 
-    def ending_at(self, position: int) -> str:
+    def ending_at(self, position: int) -> tuple[str, int]:
+        """How that line ends, and where. The last line may have no ending, and takes that of the one before."""
         end = self.text.find("\n", position)
-        if end < 0 and (end := self.text.rfind("\n")) < 0:
-            return "\r" if "\r" in self.text else "\n"
-        return "\r\n" if end > 0 and self.text[end - 1] == "\r" else "\n"
+        nearest = end if end >= 0 else self.text.rfind("\n")
+        if nearest < 0:
+            return "\r" if "\r" in self.text else "\n", len(self.text)
+        return "\r\n" if self.text.endswith("\r", 0, nearest) else "\n", end if end >= 0 else len(self.text)
 
-    def spliced(self, spans: list[tuple[int, int, str]]) -> bytes:
-        """The bytes with some spans of text replaced. All others are copied, never encoded again."""
-        pieces, encode = [], functools.cache(self.encode)
+    def spliced(self, spans: list[Span]) -> TextFile:
+        """The file with some spans of text replaced. The other bytes are copied, never encoded again."""
+        pieces, texts, encode = [], [], functools.cache(self.encode)
         position = offset = 0  # in the text, and in the bytes
+        ending, line_end = "", -1
         for start, end, new in spans:
-            kept = len(self.text[position:start].encode(self.codec, self.errors))
-            gone = len(self.text[start:end].encode(self.codec, self.errors))
-            pieces += [self.data[offset : offset + kept], encode(new.replace("\n", self.ending_at(start)))]
-            position, offset = end, offset + kept + gone
-        return b"".join([*pieces, self.data[offset:]])
+            if start > line_end:
+                ending, line_end = self.ending_at(start)
+            kept, added = self.text[position:start], new.replace("\n", ending)
+            kept_end = offset + len(kept.encode(self.codec, self.errors))
+            pieces += [self.data[offset:kept_end], encode(added)]
+            texts += [kept, added]
+            position, offset = end, kept_end + len(self.text[start:end].encode(self.codec, self.errors))
+        changed = TextFile(b"".join([*pieces, self.data[offset:]]), self.codec)
+        wanted = "".join([*texts, self.text[position:]])
+        with contextlib.suppress(ToolError):
+            if changed.text == wanted:
+                return changed
+        # In an encoding such as ISO-2022, what a byte means depends on those before it.
+        changed = TextFile(wanted.encode(self.codec, self.errors), self.codec)
+        if changed.text != wanted or self.text.encode(self.codec, self.errors) != self.data:
+            raise ToolError(f"Not changed: in {self.codec}, the new text would not read back as it is.")
+        return changed
 
 
-def diff_of(name: str, old: str, new: str, limit: int = 400) -> str:
+def rejoin(before: list[str], after: list[str], old: int, new: int) -> tuple[int, int]:
+    """The nearest places from these on where both have the same line. The cost is that of the lines passed."""
+
+    def key(lines: list[str], index: int) -> tuple[str, ...]:
+        short = len(lines[index].strip()) < 4  # a brace or an empty line is the same only if the next one is too
+        return tuple(lines[index : index + 1 + short])
+
+    in_before: dict[tuple[str, ...], int] = {}
+    in_after: dict[tuple[str, ...], int] = {}
+    for distance in range(max(len(before) - old, len(after) - new)):
+        here, there = old + distance, new + distance
+        left = key(before, here) if here < len(before) else None
+        right = key(after, there) if there < len(after) else None
+        if left == right:
+            return here, there
+        if left in in_after:
+            return here, in_after[left]
+        if right in in_before:
+            return in_before[right], there
+        if left:
+            in_before.setdefault(left, here)
+        if right:
+            in_after.setdefault(right, there)
+    return len(before), len(after)
+
+
+def changed_ranges(before: list[str], after: list[str]) -> Iterator[tuple[range, range]]:
+    """The runs of lines that differ. difflib finds fewer at times, but takes quadratic time on repetitive data."""
+    old = new = 0
+    while old < len(before) or new < len(after):
+        if before[old : old + 1] == after[new : new + 1]:
+            old, new = old + 1, new + 1
+            continue
+        old_next, new_next = rejoin(before, after, old, new)
+        old_end, new_end = old_next, new_next
+        while old_end > old and new_end > new and before[old_end - 1] == after[new_end - 1]:
+            old_end, new_end = old_end - 1, new_end - 1
+        yield range(old, old_end), range(new, new_end)
+        old, new = old_next, new_next
+
+
+def hunk_lines(before: list[str], after: list[str], skipped: int, limit: int) -> Iterator[str]:
+    """A unified diff with two lines of context, of texts that begin after `skipped` lines."""
+
+    def numbers(start: int, count: int) -> str:
+        return str(skipped + start + bool(count)) + ("" if count == 1 else f",{count}")
+
+    hunks: list[list[tuple[range, range]]] = []
+    for old, new in itertools.islice(changed_ranges(before, after), limit):
+        if not hunks or old.start - hunks[-1][-1][0].stop > 4:
+            hunks.append([])
+        hunks[-1].append((old, new))
+    for hunk in hunks:
+        (first_old, first_new), (last_old, last_new) = hunk[0], hunk[-1]
+        position, end = max(first_old.start - 2, 0), min(last_old.stop + 2, len(before))
+        new_start, new_end = first_new.start - first_old.start + position, last_new.stop - last_old.stop + end
+        yield f"@@ -{numbers(position, end - position)} +{numbers(new_start, new_end - new_start)} @@"
+        for old, new in hunk:
+            yield from (f" {line}" for line in before[position : old.start])
+            yield from (f"-{before[index]}" for index in old)
+            yield from (f"+{after[index]}" for index in new)
+            position = old.stop
+        yield from (f" {line}" for line in before[position:end])
+
+
+def diff_of(old: str, new: str, limit: int = 400) -> str:
     """A unified diff whose cost follows the change, not the file."""
 
     def shared(same: Callable[[int, int], bool]) -> int:
@@ -4626,11 +4847,12 @@ def diff_of(name: str, old: str, new: str, limit: int = 400) -> str:
     start = old.rfind("\n", 0, max(shared(lambda a, b: old[a:b] == new[a:b]) - 500, 0)) + 1
     skipped, old, new = old.count("\n", 0, start), old[start:], new[start:]
     end = max(shared(lambda a, b: old[len(old) - b : len(old) - a] == new[len(new) - b : len(new) - a]) - 500, 0)
+    if end:  # the last line is shown whole
+        end = len(old) - old.find("\n", len(old) - end) - 1 if "\n" in old[-end:] else 0
     parts = (text[: len(text) - end] for text in (old, new))
-    before, after = (part.removesuffix("\n").split("\n", 3000)[:3000] if part else [] for part in parts)
-    lines = itertools.islice(difflib.unified_diff(before, after, name, name, n=2, lineterm=""), 2, limit)
-    shift = functools.partial(re.sub, r"(?<=[-+])\d+", lambda number: str(int(number[0]) + skipped))
-    return "\n".join(shift(line) if line.startswith("@@") else clip(line.rstrip("\r"), 2000) for line in lines)
+    before, after = (part.removesuffix("\n").split("\n") if part else [] for part in parts)
+    lines = itertools.islice(hunk_lines(before, after, skipped, limit), limit)
+    return "\n".join(clip(line.rstrip("\r"), 2000) for line in lines)
 
 
 def syntax_error(name: str, text: str) -> str:
@@ -4647,13 +4869,14 @@ def syntax_error(name: str, text: str) -> str:
     return ""
 
 
-def save(real: Path, path: str, file: TextFile, spans: list[tuple[int, int, str]], done: str) -> ToolResult:
-    data = file.spliced(spans)
-    text = data.decode(file.codec, file.errors)
+def save(real: Path, path: str, file: TextFile, changed: TextFile, done: str) -> ToolResult:
+    data, text = changed.data, changed.text
+    if text.count("\ufffd") > file.text.count("\ufffd") and SURROGATE.search(file.text):
+        raise ToolError("\ufffd stands for bytes that are not text, which would be lost. Edit around them.")
     if data == file.data and real.exists():
         raise ToolError(f"Nothing changed, as the new text is the same as what {path} holds. Send the corrected text.")
     reached = math.inf if not real.exists() else workspace.seen[real][1] if workspace.has_seen(real) else 0
-    diff = diff_of(path, file.text, text)
+    diff = diff_of(file.text, text)
     if (fault := syntax_error(path, text)) and not (file.text and syntax_error(path, file.text)):
         if workspace.cautious and file.text:
             raise ToolError(
@@ -4666,99 +4889,170 @@ def save(real: Path, path: str, file: TextFile, spans: list[tuple[int, int, str]
     return ToolResult(text=done, diff=diff)
 
 
-def refuse_twin(real: Path) -> None:
-    """Models put spaces into Chinese names. That must not create a second file beside the real one."""
+def fresh_file(content: str, encoding: str) -> TextFile:
+    codec, mark = codec_named(encoding or "utf-8")
+    return TextFile(codec=codec).spliced([(0, 0, mark + content.removeprefix(mark))])
 
-    def folded(name: str) -> str:
-        return "".join(unicodedata.normalize("NFKC", name).split())
 
-    folder = next(parent for parent in real.parents if parent.exists())
-    first, *rest = real.relative_to(folder).parts
-    if twin := next((name for name in os.listdir(folder) if folded(name) == folded(first)), None):
-        existing = workspace.snapshots.name_of(Path(folder, twin, *rest))
-        raise ToolError(f"Not created, as nearly the same name exists. Use {existing}")
+def check_replaceable(real: Path, path: str) -> None:
+    known, reached = workspace.seen.get(real, (0, 1))
+    if (known, reached) != (signature(real.stat()), math.inf):
+        stale = known and known != signature(real.stat())
+        state = "has changed since you read it" if stale else "has content that you have not read"
+        raise ToolError(f"Not written: {path} {state}. Read it with read_file first, or use edit_file.")
+    if real in workspace.just_read:
+        raise ToolError(f"Not written: you had not yet seen {path} when you made this call. Check it, and call again.")
 
 
 @tool
-def write_file(path: str, content: str) -> ToolResult:
+def write_file(path: str, content: str, encoding: str = "") -> ToolResult:
     """Create a new file, with its folders. To change a file use edit_file: this erases all that it held."""
     workspace.check_writable()
     if not (real := workspace.resolve(path)).exists():
-        refuse_twin(real)
-        content = workspace.secrets.unmask(content)
-        return save(real, path, TextFile(b"", "utf-8", "strict", ""), [(0, 0, content)], f"Created {path}.")
-    file = TextFile.load(real, path)
-    known, reached = workspace.seen.get(real, (0, 1))
-    if file.data and (known, reached) != (signature(real.stat()), math.inf):
-        state = (
-            "has changed since you read it"
-            if known and known != signature(real.stat())
-            else "has content that you have not read"
-        )
-        raise ToolError(f"Not written: {path} {state}. Read it with read_file first, or use edit_file.")
-    if file.data and real in workspace.just_read:
-        raise ToolError(f"Not written: you had not yet seen {path} when you made this call. Check it, and call again.")
+        if twins := twins_of(real):
+            twin = workspace.snapshots.name_of(twins[0])
+            raise ToolError(f"Not created, as nearly the same name exists.{mind_lookalikes(path + twin)} Use {twin}")
+        return save(real, path, TextFile(), fresh_file(workspace.secrets.unmask(content), encoding), f"Created {path}.")
+    codec, mark = codec_named(encoding) if encoding else ("", "")
+    try:
+        file = TextFile.load(real, path, encoding)
+    except ToolError:  # it is to be converted
+        file = TextFile.load(real, path)
+    if file.data:
+        check_replaceable(real, path)
     content = workspace.secrets.unmask(content, file.text).replace("\r\n", "\n").removeprefix("\ufeff")
     if workspace.cautious and (lost := [name for name in DEFINITION.findall(file.text) if name not in content]):
         raise ToolError(f"Not written: it would erase {', '.join(lost[:5])}. Use edit_file; an empty old_text appends.")
-    return save(real, path, file, [(file.text.startswith("\ufeff"), len(file.text), content)], f"Wrote {path}.")
+    if not encoding:
+        file.check_guess(content)
+    elif codec != file.codec or (mark and not file.text.startswith(mark)):
+        converted = fresh_file(content.replace("\n", file.ending_at(0)[0]), encoding)
+        return save(real, path, file, converted, f"Wrote {path}, converted from {file.codec} to {encoding}.")
+    whole = (file.text.startswith("\ufeff"), len(file.text), content)
+    return save(real, path, file, file.spliced([whole]), f"Wrote {path}.")
 
 
 @tool
-def edit_file(path: str, old_text: str, new_text: str, replace_all: bool = False) -> ToolResult:
+def edit_file(path: str, old_text: str, new_text: str, replace_all: bool = False, encoding: str = "") -> ToolResult:
     """Change a file: replace old_text, copied exactly from it, with new_text. It must match once, unless replace_all.
     To add to the end of the file, leave old_text empty."""
     workspace.check_writable()
-    file = TextFile.load(real := workspace.resolve(path), path)
+    file = TextFile.load(real := existing_path(path), path, encoding)
+    if not workspace.resolve(path).exists():
+        path = workspace.snapshots.name_of(real)
     old, new = (workspace.secrets.unmask(text, file.text).replace("\r\n", "\n") for text in (old_text, new_text))
+    if old.isascii() and not encoding:  # other old text, if it matches, confirms the guess
+        file.check_guess(new)
     if not old:
         end, gap = len(file.text), "" if file.text[-1:] in ("", "\n", "\ufeff") or new[:1] == "\n" else "\n"
-        return save(real, path, file, [(end, end, gap + new)], f"Added to the end of {path}.")
-    exact = re.escape(old).replace("\\\n", r"(?>\r\n|\r|\n)")
-    spans = [(match.start(), match.end(), new) for match in re.finditer(exact, file.text)]
-    if not (spans := spans or loose_matches(file.text, old, new)):
-        raise ToolError(f"old_text is not in {path}. Copy it from these real lines:\n{nearest_lines(file.text, old)}")
+        return save(real, path, file, file.spliced([(end, end, gap + new)]), f"Added to the end of {path}.")
+    spans = list(exact_matches(file.text, old, new)) or list(loose_matches(file.text, old, new))
+    if not spans:
+        raise no_match(path, file, old)
     if len(spans) > 1 and not replace_all:
         lines = ", ".join(str(file.text.count("\n", 0, start) + 1) for start, _, _ in spans[:10])
         raise ToolError(
             f"old_text matches {len(spans)} times (lines {lines}). Add a neighbouring line, or set replace_all."
         )
-    return save(
-        real, path, file, spans, f"Edited {path}." if len(spans) == 1 else f"Edited {path} in {len(spans)} places."
-    )
+    done = f"Edited {path}." if len(spans) == 1 else f"Edited {path} in {len(spans)} places."
+    return save(real, path, file, file.spliced(spans), done)
+
+
+def no_match(path: str, file: TextFile, old: str) -> ToolError:
+    near, causes = nearest_lines(file.text, old), ""
+    if file.guessed and not old.isascii():
+        causes += f" The file was read as {file.codec}, which is a guess: if it is not, give encoding."
+    if as_seen(old) in as_seen(file.text):
+        causes += mind_lookalikes(old + near.lstrip("\ufeff")) or mind_lookalikes(file.text.lstrip("\ufeff"))
+    return ToolError(f"old_text is not in {path}.{causes} Copy it from these real lines:\n{near}")
+
+
+def places_of(part: str, text: str) -> Iterator[int]:
+    """By str.find, whose time is linear however repetitive both are. That of a pattern is not."""
+    position = text.find(part)
+    while position >= 0:
+        yield position
+        position = text.find(part, position + len(part))
+
+
+def exact_matches(text: str, old: str, new: str) -> Iterator[Span]:
+    """A line break in the old text matches LF, CRLF or CR."""
+    if "\n" not in old or "\r" not in text:
+        yield from ((start, start + len(old), new) for start in places_of(old, text))
+        return
+
+    def advance(position: int, count: int) -> int:
+        """By that many characters, where a CRLF is one."""
+        while count:
+            stop = position + count + text.startswith("\r\n", position + count - 1)
+            count -= stop - position - text.count("\r\n", position, stop)
+            position = stop
+        return position
+
+    end = folded_end = 0
+    for place in places_of(old.replace("\r", "\n"), text.replace("\r\n", "\n").replace("\r", "\n")):
+        start = advance(end, place - folded_end)
+        end, folded_end = advance(start, len(old)), place + len(old)
+        yield start, end, new
 
 
 def indent_of(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-def loose_matches(text: str, old: str, new: str) -> list[tuple[int, int, str]]:
+def loosened(lines: list[str]) -> str:
+    """Without the spaces around each line, and with one kind of quote."""
+    return re.sub('["‘’“”]', "'", "\n".join(line.lstrip(" \t").rstrip(" \t\r") for line in lines))
+
+
+def loose_matches(text: str, old: str, new: str) -> Iterator[Span]:
     """Matches that differ only in indentation, trailing spaces or quote style, with the new text indented to fit."""
     if not old.strip():
-        return []
-    lines = [re.sub("['\"‘’“”]", "['\"‘’“”]", re.escape(line.strip(" \t"))) for line in old.strip().split("\n")]
-    pattern = r"[ \t]*\r?\n[ \t]*".join(lines).replace(r"\n[ \t]*[ \t]*", r"\n[ \t]*")
-    leading, trailing = old[: old.rfind("\n", 0, len(old) - len(old.lstrip())) + 1], old[len(old.rstrip()) :]
-    old, new = old.removeprefix(leading), new.removeprefix(leading)
-    whole_last_line = "\n" in trailing and not new.endswith(trailing)
-    new = new if whole_last_line else new.removesuffix(trailing)
-    spans = []
-    pattern += r"[ \t]*\r?\n" if whole_last_line else r"(?=[ \t]*\r?(?m:$))" if trailing else ""
-    for match in re.finditer(pattern, text):
-        line_start = text.rfind("\n", 0, match.start()) + 1 or text.startswith("\ufeff")
-        opens_line = not text[line_start : match.start()].strip(" \t")
-        if (leading or indent_of(old)) and not opens_line:
+        return
+    empty_lines = old[: old.rfind("\n", 0, len(old) - len(old.lstrip())) + 1]
+    old, new = old.removeprefix(empty_lines), new.removeprefix(empty_lines)
+    opens_line = bool(empty_lines or indent_of(old))
+    trailing = old[len(old.rstrip()) :]
+    takes_line_break = "\n" in trailing and not new.endswith(trailing)
+    if not takes_line_break:
+        new = new.removesuffix(trailing)
+    given = old.rstrip().split("\n")
+    lines = text.removeprefix("\ufeff").split("\n")
+    body, loose_text = loosened(given), loosened(lines)
+    if body not in loose_text:
+        return
+    starts = list(itertools.accumulate((len(line) + 1 for line in lines), initial=int(text.startswith("\ufeff"))))
+    loose_starts = [0, *(place + 1 for place in places_of("\n", loose_text))]
+    indent = functools.cache(lambda number: indent_of(lines[number]))
+
+    def real_place(place: int, number: int) -> int:
+        return starts[number] + len(indent(number)) + place - loose_starts[number]
+
+    line_break = "\n" if opens_line else ""
+    for found in places_of(line_break + body, line_break + loose_text):
+        first = bisect.bisect(loose_starts, found) - 1
+        last = first + len(given) - 1
+        if trailing and loose_text[found + len(body) : found + len(body) + 1] not in ("", "\n"):
             continue
-        rows = zip(old.split("\n"), text[line_start : match.end()].split("\n"), strict=False)
-        pairs = [(indent_of(given), indent_of(real)) for given, real in rows if given.strip()]
-        if not pairs[0][0] and pairs[1:] and all(given == real for given, real in pairs[1:]):
-            opens_line = False  # the copy merely began at the first word
-        start, indents = line_start if opens_line else match.start(), dict(pairs[not opens_line :])
-        if all(indents[given] == real for given, real in pairs[not opens_line :]):
-            first, *rest = new.split("\n")
-            first = reindent(first, indents) if opens_line else first
-            spans.append((start, match.end(), "\n".join([first, *(reindent(line, indents) for line in rest)])))
-    return spans
+        pairs = [(indent_of(line), indent(first + index)) for index, line in enumerate(given) if line.strip()]
+        from_first_word = not pairs[0][0] and pairs[1:] and all(typed == real for typed, real in pairs[1:])
+        with_indent = found == loose_starts[first] and not from_first_word
+        if (fitted := fit_indents(new, pairs, with_indent)) is not None:
+            start = starts[first] if with_indent else real_place(found, first)
+            end = min(starts[last + 1], len(text)) if takes_line_break else real_place(found + len(body), last)
+            yield start, end, fitted
+
+
+def fit_indents(new: str, pairs: list[tuple[str, str]], first_line_too: bool) -> str | None:
+    """The new text in the file's indentation. None if the pairs of typed and real indents contradict each other."""
+    pairs = pairs if first_line_too else pairs[1:]
+    indents = dict(pairs)
+    if any(indents[typed] != real for typed, real in pairs):
+        return None
+    first, *rest = new.split("\n")
+    return "\n".join(
+        [reindent(first, indents) if first_line_too else first, *(reindent(line, indents) for line in rest)]
+    )
 
 
 def reindent(line: str, indents: dict[str, str]) -> str:
@@ -4784,7 +5078,8 @@ def nearest_lines(text: str, old: str) -> str:
     anchor = max(wanted, key=len)
     words = sorted(set(re.findall(r"\w+", anchor)), key=len, reverse=True)[:6]
     places = [list(itertools.islice(re.finditer(re.escape(word), text), 300)) for word in words]
-    starts = {text.rfind("\n", 0, match.start()) + 1 for matches in places for match in matches}
+    hits = [match.start() for matches in places for match in matches]
+    starts = {text.rfind("\n", max(hit - 250, 0), hit) + 1 or (hit - 50 if hit > 250 else 0) for hit in hits}
     candidates = {text[start : start + 300].partition("\n")[0].strip(): start for start in sorted(starts, reverse=True)}
     position = candidates[close_matches(anchor[:300], candidates, cutoff=0)[0]] if candidates else 0
     before = text[max(position - 4000, 0) : position].split("\n")[-wanted.index(anchor) - 3 :]
@@ -4941,7 +5236,7 @@ def download(url: str, private_allowed: bool) -> tuple[str, str]:
     try:
         text = data.decode(WEB_CHARSETS.get(charset, charset), "replace")
     except LookupError:
-        text = decode(data)
+        text, cut = decode(data), encoding_of(data).note + cut
     return "", (page_as_text(text, url) if "html" in kind else text) + cut
 
 
@@ -5556,7 +5851,7 @@ def instructions(settings: Settings) -> Iterator[str]:
         inside = path and path.resolve().is_relative_to(chain[depth]) and not workspace.is_protected(path.resolve())
         if path and (inside or folder == settings.config_folder):
             with contextlib.suppress(OSError), path.open("rb") as file:
-                text = decode(file.read(MB)).replace("\r\n", "\n").strip()
+                text = decode(file.read(MB), noted=True).replace("\r\n", "\n").strip()
                 yield f"Instructions from {path}:\n{clip(text, MAX_INSTRUCTIONS)}"
 
 
@@ -7598,7 +7893,9 @@ def change_lines(name: str, before: Version, after: Version) -> list[Line]:
     title = ("bold", change_title(name, before, after))
     if old is None or new is None or is_env_file(Path(name).name) or "\0" in decode(old[:4096]) + decode(new[:4096]):
         return [title, ("dim", "  binary, secret or too large to show")]
-    return [title, *diff_lines(workspace.secrets.mask(diff_of(name, decode(old), decode(new), 2000)), 2000)]
+    diff = workspace.secrets.mask(diff_of(decode(old), decode(new), 2000))
+    note = (encoding_of(new).note or encoding_of(old).note).strip()
+    return [title, *diff_lines(diff, 2000), *([("dim", f"  {note}")] if note else [])]
 
 
 class Repl:
@@ -8154,12 +8451,19 @@ def starting_model(agent: Agent, interactive: bool) -> Model | None:
     return Model(settings, name)
 
 
+def decode_task(data: bytes) -> str:
+    if (encoding := encoding_of(data)).guessed:
+        tell(f"The task was read as {encoding.codec}, which is a guess.")
+    return decode(data)
+
+
 def read_task(flags: argparse.Namespace) -> str:
     piped = b"" if is_terminal(sys.stdin) else sys.stdin.buffer.read(3 * MAX_TASK + 1)
     given = flags.task or ""
     if SURROGATE.search(given):  # typed in another encoding than the locale's
-        given = decode(os.fsencode(given))
-    if not (task := "\n\n".join(filter(None, [given.strip(), decode(piped).replace("\r\n", "\n").strip()]))):
+        given = decode_task(os.fsencode(given))
+    parts = [given.strip(), decode_task(piped).replace("\r\n", "\n").strip()]
+    if not (task := "\n\n".join(filter(None, parts))):
         raise UsageError(
             'There is no task: give one with -p "TASK", pipe one in, or start in a terminal without --json.'
         )

@@ -15,8 +15,8 @@ def read(path, **options):
     return call("read_file", path=path, **options)
 
 
-def write(path, content):
-    return call("write_file", path=path, content=content)
+def write(path, content, **options):
+    return call("write_file", path=path, content=content, **options)
 
 
 def edit(path, old, new, **options):
@@ -43,7 +43,7 @@ def test_one_comment_in_much_code_decides_the_encoding(onefold):
 
 def test_a_character_that_the_encoding_lacks_is_refused(onefold):
     gbk, western = f"# 计算总和\n{CODE}".encode("gbk"), f"# café\n{CODE}".encode("cp1252")
-    [emoji, chinese] = edit_all(onefold, [(gbk, "x + 1", "'🎄'"), (western, "x + 1", "'中'")])
+    [emoji, chinese] = edit_all(onefold, [(gbk, "总和", "🎄"), (western, "café", "中")])
     assert "gbk, which cannot hold '🎄'" in emoji[0] and emoji[1] == gbk
     assert "cp1252, which cannot hold '中'" in chinese[0] and chinese[1] == western
 
@@ -156,14 +156,17 @@ def test_what_the_person_saved_after_a_read_survives(onefold):
 def test_replacing_a_file_keeps_its_encoding_and_line_endings(onefold):
     codecs = ["utf-8-sig", "utf-16", "gbk"]
     paths = [onefold.write(f"{codec}.txt", "# 中文注释\r\nold\r\n".encode(codec)) for codec in codecs]
-    onefold.results([read(path.name) for path in paths], [write(path.name, "# 新的内容\nnew\n") for path in paths])
+    writes = [write(path.name, "# 新的内容\nnew\n") for path in paths[:2]]
+    onefold.results(
+        [read(path.name) for path in paths], [*writes, write("gbk.txt", "# 新的内容\nnew\n", encoding="gbk")]
+    )
     assert [path.read_bytes() for path in paths] == ["# 新的内容\r\nnew\r\n".encode(codec) for codec in codecs]
 
 
 def test_the_stand_in_for_an_undecodable_byte_is_never_written(onefold):
     path = onefold.write("a.txt", original := b"caf\x81 \nold\n")
-    shown, refused = onefold.results(read("a.txt"), write("a.txt", "caf\ufffd \nnew\n"))
-    assert shown == "caf\ufffd \nold\n" and "would be lost" in refused
+    shown, refused = onefold.results(read("a.txt"), write("a.txt", "caf\ufffd \nnew\n", encoding="utf-8"))
+    assert shown.startswith("caf\ufffd \nold\n") and "would be lost" in refused
     assert path.read_bytes() == original
 
 
@@ -177,8 +180,9 @@ def test_a_space_in_a_chinese_name_makes_no_twin(onefold):
     onefold.write("报告2026.md", "old")
     onefold.write("资料1/a.md")
     steps = [read("报告 2026.md"), edit("报告 2026.md", "old", "new"), write("报告 2026.md", "new")]
-    *files, folder = onefold.results([*steps, write("资料 1/b.md", "new")])
-    assert all("报告2026.md" in result for result in files) and "资料1/b.md" in folder
+    shown, edited, written, folder = onefold.results([*steps, write("资料 1/b.md", "new")])
+    assert (shown, edited) == ("old", "Edited 报告2026.md.")
+    assert "Use 报告2026.md" in written and "Use 资料1/b.md" in folder
     assert sorted(os.listdir(onefold.work)) == ["报告2026.md", "资料1"]
 
 

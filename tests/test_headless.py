@@ -23,7 +23,8 @@ def test_only_the_answer_goes_to_stdout(onefold, server):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
 def test_piped_input_is_added_to_the_task(onefold, server, encoding):
-    onefold.run("-p", "Explain", stdin="错误：找不到文件\r\n第二行\r\n".encode(encoding))
+    run = onefold.run("-p", "Explain", stdin="错误：找不到文件\r\n第二行\r\n".encode(encoding))
+    assert ("gbk, which is a guess" in run.stderr) == (encoding == "gbk")
     assert server.requests[0].texts("user")[-1] == "Explain\n\n错误：找不到文件\n第二行"
 
 

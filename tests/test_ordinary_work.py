@@ -32,7 +32,7 @@ def test_everyday_commands_just_run(onefold, sandbox, user):
         "rm -rf .venv __pycache__ .pytest_cache && echo cleaned": "cleaned",
     }
     for result, wanted in zip(commands(onefold, *expected, user=user), expected.values(), strict=True):
-        assert wanted in result and not failed(result) and "sandbox" not in result
+        assert wanted in result and not failed(result) and "may have blocked" not in result
 
 
 @each_sandbox

@@ -39,7 +39,9 @@ def test_every_encoding_and_line_ending_reads_the_same(onefold):
     cases = [(codec, ending) for codec in texts for ending in ("\n", "\r\n", "\r")]
     for number, (codec, ending) in enumerate(cases):
         onefold.write(f"{number}.txt", texts[codec].replace("\n", ending).encode(codec))
-    assert onefold.results([read(f"{n}.txt") for n in range(len(cases))]) == [texts[codec] for codec, _ in cases]
+    for (codec, _), shown in zip(cases, onefold.results([read(f"{n}.txt") for n in range(len(cases))]), strict=True):
+        text, _, guess = shown.partition("\n[Read as ")
+        assert text == texts[codec] and bool(guess) == (not codec.startswith("utf"))
 
 
 def test_a_folder_is_listed_and_a_binary_is_named(onefold):

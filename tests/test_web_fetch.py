@@ -61,7 +61,9 @@ def test_the_charset_comes_from_the_header_then_the_page_then_the_bytes(onefold,
         )
         for text, real, header, meta in cases
     ]
-    assert fetch_all(onefold, web, *pages) == [case[0] for case in cases]
+    expected = [case[0] for case in cases]
+    expected[5] += "\n[Read as gbk, which is a guess.]"
+    assert fetch_all(onefold, web, *pages) == expected
 
 
 def test_pages_add_up_to_the_whole_text_from_one_download(onefold, server, web):
