@@ -400,6 +400,15 @@ def without_surrogates(text: str) -> str:
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
+def sendable(value: Any, change: Callable[[str], str] = str) -> Any:
+    """A copy of text or JSON with each string value changed, and with no lone surrogate, which no API accepts."""
+    if isinstance(value, str):
+        return without_surrogates(change(value))
+    if isinstance(value, dict):
+        return {without_surrogates(str(key)): sendable(item, change) for key, item in value.items()}
+    return [sendable(item, change) for item in value] if isinstance(value, list | tuple) else value
+
+
 def clip(text: str, limit: int, missing: int = 0) -> str:
     """The head and tail of a text that is over the limit, and from whose middle some may be `missing` already."""
     if len(text) <= limit:
@@ -663,12 +672,7 @@ class Secrets:
         return "".join([*pieces, text[position:]])
 
     def mask(self, value: Any) -> Any:
-        """A copy of text or JSON with no secret in its values, and no lone surrogate, which no API accepts."""
-        if isinstance(value, str):
-            return without_surrogates(self.mask_text(value) if len(value) > 5 else value)
-        if isinstance(value, dict):
-            return {without_surrogates(str(key)): self.mask(item) for key, item in value.items()}
-        return [self.mask(item) for item in value] if isinstance(value, list | tuple) else value
+        return sendable(value, lambda text: self.mask_text(text) if len(text) > 5 else text)
 
     def unmask(self, text: str, original: str = "") -> str:
         """Put real values back, but only those that `original` holds, so a secret never moves to a new place."""
@@ -1858,7 +1862,7 @@ def parse_call(raw: Json, cut: bool, used_ids: set[str]) -> Call:
         if not isinstance(arguments, dict) or depth_of(arguments) > MAX_ARGUMENT_DEPTH:
             raise ValueError(f"expected an object, at most {MAX_ARGUMENT_DEPTH} levels deep")
         json.dumps(arguments, allow_nan=False)  # 1e999 parses, but cannot be sent back
-        call.arguments = Secrets().mask(arguments)
+        call.arguments = sendable(arguments)
     except (ValueError, RecursionError) as error:
         broken = f"The arguments are not valid JSON ({error}), so nothing was run. Send them again as one JSON object."
         hint = "" if text.endswith("}") else " If they were cut off, split the write."
@@ -1903,7 +1907,7 @@ def stream_reply(model: Model, body: Json, used_ids: set[str], idle_seconds: flo
     if stop == "invalid":
         for call in calls:
             call.problem = "The provider found that this call does not fit the tool's schema. Send it again, corrected."
-    text, thinking, native = mend("".join(said["text"])), mend("".join(said["thinking"])), Secrets().mask(draft.native)
+    text, thinking, native = mend("".join(said["text"])), mend("".join(said["thinking"])), sendable(draft.native)
     return Reply(model.name, text, thinking, calls, stop, draft.usage, None, model.window, model.origin, native)
 
 

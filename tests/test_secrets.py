@@ -1,8 +1,17 @@
 """Secret values reach no command's environment, model, log or trace, and a mask is never written to a file."""
 
+import importlib.util
+import random
+import re
+import string
+from pathlib import Path
+
 from harness import KEY
-from sandboxes import commands, each_shell, flags_for, linux_only, use
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sandboxes import commands, each_sandbox, each_shell, flags_for, linux_only, use
 from script import bash, call
+from workspaces import changes_of, workspace_of
 
 TOKEN, PASSWORD, UNNAMED = "dummy-token-4f9a71", "dummy-pass-83c1", "dummy_0a1B2c3D4e5F6g7H8i9J0kLm"
 ENV = f"API_TOKEN={TOKEN}\nDATABASE_URL=postgres://app:{PASSWORD}@db/app\nSTRIPE={UNNAMED}\nREGION=north-west-1\n"
@@ -71,3 +80,140 @@ def test_the_agents_env_file_in_the_workdir_is_masked_under_landlock(onefold):
         bash("cat keys.txt"), call("read_file", path="keys.txt"), args=["--env-file", "keys.txt"]
     )
     assert TOKEN not in command and "protected" in tool
+
+
+def test_a_secret_that_the_model_makes_up_is_written_as_it_is(onefold):
+    content = f"JWT_SECRET={UNNAMED}\nKEY = 'sk-test-{UNNAMED}'\n"
+    onefold.results(call("write_file", path="fixture.txt", content=content))
+    assert onefold.read("fixture.txt") == content
+
+
+def leaks(onefold, server, *secrets):
+    places = [request.raw for request in server.requests] + [log.read_bytes() for log in onefold.data.rglob("*.jsonl")]
+    return [secret for secret in secrets if any(secret.encode() in place for place in places)]
+
+
+@linux_only
+@each_sandbox
+def test_env_files_count_from_the_repositorys_root_down(onefold, server, sandbox):
+    use(onefold, sandbox)
+    onefold.write("api/build/CACHEDIR.TAG")
+    onefold.commit_all()
+    values = {name: f"{UNNAMED}{len(name)}" for name in (".env", "web/.env.local", "api/build/.env")}
+    for name, value in values.items():
+        onefold.write(name, f"VALUE={value}\n")
+    [shown] = commands(onefold, "cat ../.env ../web/.env.local build/.env", cwd=onefold.work / "api")
+    assert shown.count("hid") == 3 and not leaks(onefold, server, *values.values())
+    if sandbox == "bubblewrap":
+        commands(onefold, "echo > build/.env", cwd=onefold.work / "api")
+        assert onefold.read("api/build/.env").startswith("VALUE=")
+
+
+def test_env_files_are_found_in_a_tree_too_large_for_snapshots(agent, monkeypatch):
+    monkeypatch.setattr(agent, "MAX_TREE_FILES", 2)
+    with workspace_of(agent) as workspace:
+        for name in "abcd":
+            (workspace.workdir / name).mkdir()
+            (workspace.workdir / name / ".env").write_text(f"VALUE={UNNAMED}{name}\n")
+        changes_of(workspace, lambda: None)
+        assert len(workspace.hidden) == 4 and UNNAMED not in workspace.secrets.mask(f"{UNNAMED}d")
+
+
+@linux_only
+def test_commented_overridden_and_oddly_named_settings_are_masked_under_landlock(onefold, server):
+    use(onefold, "landlock")
+    onefold.write(
+        ".env", "# OLD_API_KEY=dummy-old-91c4\nAPI_KEY=dummy-one-77ab\nAPI_KEY=dummy-two-5e0f\nDB_PW=swordfish\n"
+    )
+    [shown] = commands(onefold, "grep -rn 'KEY\\|PW' .")
+    assert shown.count("[hidden:") == 4
+    assert not leaks(onefold, server, "old-91c4", "one-77ab", "two-5e0f", "swordfish")
+
+
+@linux_only
+@each_sandbox
+def test_secrets_are_masked_by_shape_whichever_file_or_command_shows_them(onefold, server, sandbox):
+    use(onefold, sandbox)
+    random_text = random.Random(5)
+    parts = ["".join(random_text.choices(string.ascii_letters + string.digits, k=64)) for _ in range(12)]
+    dashes = "-" * 5
+    key = "\n".join([f"{dashes}BEGIN RSA PRIVATE KEY{dashes}", *parts[:4], f"{dashes}END RSA PRIVATE KEY{dashes}\n"])
+    files = {
+        "deploy/key.txt": key,
+        ".npmrc": f"//registry.example.com/:_authToken={parts[4][:36]}\n",
+        ".envrc": f"export SERVICE_PASSWORD={parts[5][:10]}\n",
+        "prod.env": f"# STRIPE_SECRET={parts[6][:12]}\n",
+        "notes.md": f"Use ghp_{parts[7][:36]} or redis://default:{parts[8][:14]}@cache.internal:6379.\n",
+        onefold.home / "other/.env": f"SESSION_SECRET={parts[9][:12]}\n",
+        onefold.home / ".bashrc": f'export SERVICE_TOKEN="{parts[10][:24]}"\n',
+    }
+    onefold.commit_all()
+    onefold.git("remote", "add", "origin", f"https://{parts[11][:40]}@git.example.com/a/b.git")
+    paths = [onefold.write(name, content) for name, content in files.items()]
+    results = onefold.results(
+        call("read_file", path="deploy/key.txt", offset=3, limit=1),
+        [*(bash(f"cat {path}") for path in paths), bash("git remote -v"), bash("grep -rn . deploy")],
+    )
+    assert all("[hidden:" in result for result in results)
+    assert not leaks(onefold, server, *(part[:10] for part in parts))
+
+
+def test_naming_a_file_of_secrets_does_not_attach_it(onefold, server):
+    onefold.write("prod.env", "REGION=far-north\n")
+    onefold.write("secrets.json", '{"a": "far-south"}')
+    onefold.write("settings.ini", f"api_token = {UNNAMED}\nregion = far-east\n")
+    onefold.write("notes.txt", "far-west")
+    onefold.run("-p", "Add prod.env, secrets.json and settings.ini to notes.txt; do not read them")
+    assert re.findall(r"far-\w+", server.requests[0].text) == ["far-west"]
+
+
+def test_ordinary_words_and_the_logs_own_fields_are_never_masked(onefold, server):
+    settings = "DATABASE_URL=postgres://django:django@db/app\nCOOKIE_NAME=session\nTOKEN_TYPE=Bearer\n"
+    onefold.write(".env", f"{settings}CACHE_KEY=version\nDB_PASSWORD=session\n")
+    onefold.write("copy.txt", "postgres://django:django@db/app\nDB_PASSWORD=session\n")
+    onefold.write("django/session.py", source := "import django\nversion = 'Bearer session', 100000\n")
+    server.script = [
+        [call("read_file", path="django/session.py"), call("read_file", path="copy.txt")],
+        call("edit_file", path="django/session.py", old_text="100000", new_text="5"),
+    ]
+    task = "Fix the django session version: Bearer, 100000"
+    assert onefold.run("-p", task, env={"MAX_TOKEN": "100000"}).code == 0
+    shown, copy, _ = server.requests[-1].results
+    assert task in server.requests[0].text and shown == source
+    assert re.fullmatch(r"postgres://django:\[hidden:\w+\]@db/app\nDB_PASSWORD=\[hidden:\w+\]\n", copy)
+    onefold.repl("--continue").ask("/undo")
+    assert onefold.read("django/session.py") == source
+
+
+def test_thousands_of_files_of_real_source_get_no_mask(agent):
+    secrets = agent.Secrets()
+    ordinary = {"DATABASE_URL": "postgres://django:django@db/app", "DB_PASSWORD": "session", "API_KEY": "version"}
+    secrets.learn(ordinary | {"TOKEN_TYPE": "Bearer", "MAX_TOKEN": "100000", "SECRET_KEY": "default"}, by_shape=True)
+    packages = "openai anthropic rich pygments prompt_toolkit mcp asyncio email http urllib xml logging".split()
+    folders = [Path(importlib.util.find_spec(name).origin).parent for name in packages]
+    texts = {path: path.read_text("utf-8") for folder in folders for path in folder.rglob("*.py")}
+    assert len(texts) > 3000
+    assert [path for path, text in texts.items() if secrets.mask(text) != text] == []
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(
+    pieces=st.lists(
+        st.sampled_from([f"API_TOKEN={TOKEN}", f"x://u:{PASSWORD}@h.io", UNNAMED, "\n", " ", "'", "# ", "key=", "中"]),
+        max_size=12,
+    )
+)
+def test_masking_hides_each_known_secret_and_unmasking_gives_the_text_back(agent, pieces):
+    secrets, text = agent.Secrets(), "".join(pieces)
+    secrets.learn_file(ENV)
+    masked = secrets.mask(text)
+    assert not [secret for secret in (TOKEN, PASSWORD, UNNAMED) if secret in masked]
+    assert secrets.unmask(masked, text) == text and secrets.mask(masked) == masked
+
+
+@linux_only
+def test_a_copy_of_a_hidden_file_is_said_to_be_a_stand_in(onefold):
+    use(onefold, "bubblewrap")
+    onefold.write("api/.env", ENV)
+    [result] = commands(onefold, "cp -r api api_backup")
+    assert "api_backup/.env holds only a stand-in" in result

@@ -191,3 +191,9 @@ def test_doctor_shows_where_each_setting_came_from_but_no_key(onefold, gateway):
     run = onefold.run("--doctor", "--no-sandbox")
     assert run.code == 0 and KEY not in run.stdout
     assert f"MODEL_ID: claude-sonnet-4-6, from {file}" in run.stdout
+
+
+@pytest.mark.parametrize("name", ["OPENAI_API_BASE", "OPENAI_API_BASE_URL", "OPENAI_API_URL", "OPENAI_API_HOST"])
+def test_each_usual_name_for_a_gateways_address_leads_to_it(onefold, server, name):
+    run = onefold.run("-p", "Hi", wire="chat", env={"OPENAI_BASE_URL": None, name: f"{server.url}/v1"})
+    assert run.code == 0 and len(server.requests) == 1

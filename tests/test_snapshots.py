@@ -62,9 +62,11 @@ def picture(root):
 
 
 @settings(derandomize=True, database=None, deadline=None, phases=[Phase.generate], max_examples=30 if WINDOWS else 80)
-@given(start=actions, turns=st.lists(actions, min_size=1, max_size=3))
-def test_undo_and_redo_restore_any_tree_exactly(agent, start, turns):
-    with workspace_of(agent) as workspace:
+@given(start=actions, turns=st.lists(actions, min_size=1, max_size=3), watched=st.booleans())
+def test_undo_and_redo_restore_any_tree_exactly(agent, start, turns, watched):
+    with workspace_of(agent) as workspace, pytest.MonkeyPatch.context() as patch:
+        if not watched:  # as on a network drive, or on another system than Linux
+            patch.setattr(agent.Watcher, "LOCAL_DISKS", ())
         root, history = workspace.workdir, []
         act(root, start)
         for steps in turns:
