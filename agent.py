@@ -336,6 +336,13 @@ def fits(data: bytes, codec: str) -> bool:
     return strays * 2 <= good or strays == good == 1
 
 
+def passes_for_gbk(data: bytes) -> bool:
+    """A little Chinese in GBK can be valid UTF-8, which then reads as a few letters from beyond Western Europe."""
+    if re.search(rb"[\xe0-\xff]", data) or not re.search(rb"[\xc4-\xdf]", data):
+        return False
+    return "\ufffd" not in data.decode("gb2312", "replace")
+
+
 def encoding_of(data: bytes, if_short: Sequence[str] = USUAL_ENCODINGS) -> Encoding:
     """Only a byte order mark or valid UTF-8 settles it."""
     if marked := next((codec for mark, codec in BYTE_ORDER_MARKS.items() if data.startswith(mark)), None):
@@ -369,11 +376,15 @@ def decode_output(data: bytes, noted: bool = False) -> str:
         code_page = ctypes.windll.kernel32.GetOEMCP()
     # Of a progress bar that redraws its line, only the last state is kept.
     lines = [line.rstrip(b"\r").rpartition(b"\r")[2] for line in COLOUR_CODE.sub(b"", data).split(b"\n")]
-    is_utf8 = [line.isascii() or fits(line, "utf-8") for line in lines]
+    is_utf8 = [
+        line.isascii() or (fits(line, "utf-8") and not (code_page == 936 and passes_for_gbk(line))) for line in lines
+    ]
     sample = b"\n".join(line for line, fine in zip(lines, is_utf8, strict=True) if not fine)
     console = CONSOLE_ENCODINGS.get(code_page, "gb18030")
     others = USUAL_ENCODINGS if count_not_ascii(sample) > 24 else ["cp1252"]  # in a few words, any could be right
     guess = encoding_of(sample, if_short=[console, *others])
+    if sample and not guess.guessed and code_page == 936:
+        guess = Encoding("gbk", guessed=True)
     line_codecs = ("utf-8" if fine else guess.codec for fine in is_utf8)
     text = "\n".join(line.decode(codec, "replace") for line, codec in zip(lines, line_codecs, strict=True))
     return text.rstrip("\n") + guess.note if noted and guess.guessed else text
@@ -4718,7 +4729,8 @@ class TextFile:
 
     def check_guess(self, new: str) -> None:
         """Raise if the new text would be written in an encoding that may be the wrong one."""
-        if new.isascii() or not (self.guessed or self.could_be_gbk(new)):
+        is_chinese = re.search("[\u4e00-\u9fff]", new)
+        if new.isascii() or not (self.guessed or (is_chinese and passes_for_gbk(self.data))):
             return
         kept = set(self.text.splitlines())
         if not all(line.isascii() or line in kept for line in new.splitlines()):
@@ -4727,12 +4739,6 @@ class TextFile:
                 f"Not changed: the new text is not ASCII, and the file's encoding is not certain: {doubt}. "
                 "Call again with encoding set to the one in which read_file shows it right."
             )
-
-    def could_be_gbk(self, new: str) -> bool:
-        """A little Chinese in GBK can be valid UTF-8, which then reads as a few letters of other scripts."""
-        if self.codec != "utf-8" or not re.search("[\u4e00-\u9fff]", new) or re.search("[^\0-\u07ff]", self.text):
-            return False
-        return bool(re.search("[^\0-\xff]", self.text)) and "\ufffd" not in self.data.decode("gb2312", "replace")
 
     def encode(self, text: str) -> bytes:
         try:

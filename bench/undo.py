@@ -4,6 +4,9 @@
 
 A turn is one command that changes a tracked file, from Enter to the next prompt, against a model that answers at once.
 It is then undone, so the repository ends as it began. Each run starts with an empty data folder.
+
+The REPL takes its first snapshot while the person types. A headless turn has no such head start, and is timed from its
+first request to its last.
 """
 
 import argparse
@@ -46,12 +49,22 @@ def turn_and_undo(repl, path):
     return seconds
 
 
+def headless_turn(onefold):
+    onefold.server.requests.clear()
+    onefold.results(bash("true"))
+    first, last = onefold.server.requests
+    return last.received - first.received
+
+
 def one_run(onefold):
     onefold.git("status")  # refreshes git's index, and fills the system's caches
     began = time.monotonic()
     onefold.git("status")
     yield "`git status`", time.monotonic() - began
     tracked = onefold.git("ls-files", "-z", "*.c", "*.py", "*.js", "*.md").split("\0")
+    yield "The first turn, headless", headless_turn(onefold)
+    yield "After a restart, headless", headless_turn(onefold)
+    remove(onefold.data)
     repl = Repl(onefold).loaded()
     yield "The first turn", turn_and_undo(repl, onefold.work / tracked[0])
     yield "A later turn", turn_and_undo(repl, onefold.work / tracked[len(tracked) // 2])
