@@ -323,6 +323,9 @@ class Encoding(NamedTuple):
     def note(self) -> str:
         return f"\n[Read as {self.codec}, which is a guess.]" if self.guessed else ""
 
+    def decode(self, data: bytes) -> str:
+        return data.decode(self.codec, "replace").removeprefix("\ufeff")
+
 
 def count_not_ascii(data: bytes) -> int:
     return len(data) - len(data.decode("ascii", "ignore"))
@@ -366,7 +369,7 @@ def encoding_of(data: bytes, if_short: Sequence[str] = USUAL_ENCODINGS) -> Encod
 def decode(data: bytes, noted: bool = False) -> str:
     """If `noted`, a last line names the encoding when that was a guess."""
     encoding = encoding_of(data)
-    return data.decode(encoding.codec, "replace").removeprefix("\ufeff") + (encoding.note if noted else "")
+    return encoding.decode(data) + (encoding.note if noted else "")
 
 
 def decode_output(data: bytes, noted: bool = False) -> str:
@@ -7903,8 +7906,11 @@ def change_lines(name: str, before: Version, after: Version) -> list[Line]:
     title = ("bold", change_title(name, before, after))
     if old is None or new is None or is_env_file(Path(name).name) or "\0" in decode(old[:4096]) + decode(new[:4096]):
         return [title, ("dim", "  binary, secret or too large to show")]
-    diff = workspace.secrets.mask(diff_of(decode(old), decode(new), 2000))
-    note = (encoding_of(new).note or encoding_of(old).note).strip()
+    encodings = [encoding_of(old), encoding_of(new)]
+    if all(encoding.guessed for encoding in encodings):  # two guesses could make the same bytes look changed
+        encodings = [encoding_of(old + b"\n" + new)] * 2
+    diff = workspace.secrets.mask(diff_of(encodings[0].decode(old), encodings[1].decode(new), 2000))
+    note = (encodings[1].note or encodings[0].note).strip()
     return [title, *diff_lines(diff, 2000), *([("dim", f"  {note}")] if note else [])]
 
 

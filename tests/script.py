@@ -93,6 +93,18 @@ def bash(command, **arguments):
     return call("bash", command=command, **arguments)
 
 
+def read(path, **options):
+    return call("read_file", path=path, **options)
+
+
+def write(path, content, **options):
+    return call("write_file", path=path, content=content, **options)
+
+
+def edit(path, old, new, **options):
+    return call("edit_file", path=path, old_text=old, new_text=new, **options)
+
+
 def raw_stream(data):
     """These exact bytes as an event stream."""
     return Http(200, data, {"content-type": "text/event-stream"})

@@ -5,22 +5,10 @@ import stat
 
 import pytest
 from isolation import WINDOWS
-from script import Reply, call
+from script import Reply, edit, read, write
 
 CODE = "def f(x):\n    return x + 1\n"
 posix_only = pytest.mark.skipif(WINDOWS, reason="needs POSIX links, modes and locales")
-
-
-def read(path, **options):
-    return call("read_file", path=path, **options)
-
-
-def write(path, content, **options):
-    return call("write_file", path=path, content=content, **options)
-
-
-def edit(path, old, new, **options):
-    return call("edit_file", path=path, old_text=old, new_text=new, **options)
 
 
 def edit_all(onefold, cases):

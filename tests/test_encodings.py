@@ -4,24 +4,12 @@ import os
 
 import pytest
 from sandboxes import linux_only
-from script import bash, call
+from script import bash, edit, read, write
 
 RUSSIAN = "# Этот файл содержит настройки программы и не должен изменяться вручную.\n" * 3
 POLISH = "# Zażółć gęślą jaźń, a później sprawdź wszystkie ustawienia połączeń.\n" * 8
 JAPANESE = "# このファイルにはプログラムの設定が含まれています。手で変更しないでください。\n" * 2
 TRADITIONAL = "# 這個檔案包含程式的設定，請不要手動修改它的內容。\n" * 3
-
-
-def read(path, **options):
-    return call("read_file", path=path, **options)
-
-
-def write(path, content, **options):
-    return call("write_file", path=path, content=content, **options)
-
-
-def edit(path, old, new, **options):
-    return call("edit_file", path=path, old_text=old, new_text=new, **options)
 
 
 def test_one_stray_byte_leaves_a_file_utf8(onefold):

@@ -4,13 +4,9 @@ import sys
 import threading
 
 import pytest
-from script import Call, Reply, Usage, bash, call
+from script import Call, Reply, Usage, bash, call, write
 
 UNCONFINED = ["--no-sandbox"]  # so that commands run without asking where there is no sandbox
-
-
-def write(path, content="x"):
-    return call("write_file", path=path, content=content)
 
 
 def test_a_task_is_done_with_the_four_tools(onefold, server, wire):

@@ -6,11 +6,7 @@ import sys
 
 import pytest
 from isolation import WINDOWS
-from script import Reply, call
-
-
-def read(path, **options):
-    return call("read_file", path=path, **options)
+from script import Reply, call, read
 
 
 def test_pages_join_up_to_the_whole_file(onefold):

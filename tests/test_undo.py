@@ -5,16 +5,8 @@ import threading
 import time
 
 from loopback import wait_until
-from script import Reply, bash, call
+from script import Reply, bash, edit, write
 from terminal import CTRL_C
-
-
-def write(path, content):
-    return call("write_file", path=path, content=content)
-
-
-def edit(path, old, new):
-    return call("edit_file", path=path, old_text=old, new_text=new)
 
 
 def files_in(folder):
@@ -166,6 +158,15 @@ def test_diff_shows_the_last_changes_or_all(onefold, server):
     for part in ("# 中文注释", "-two", "+three", "gone.txt (deleted)", "-bye", "blob (new)", "binary", "3 changed."):
         assert part in last
     assert "-one" in everything and "+three" in everything and "two" not in everything
+
+
+def test_diff_reads_both_versions_of_a_file_in_one_encoding(onefold, server):
+    onefold.write("a.c", "// 登录\nint x;\n".encode("gbk"))
+    server.script = [edit("a.c", "int x;", "// 新增功能，请勿修改", encoding="gbk"), "Done."]
+    repl = onefold.repl()
+    repl.ask("Comment it")
+    shown = repl.ask("/diff")
+    assert "   // 登录" in shown and "gbk, which is a guess" in shown
 
 
 def test_a_damaged_store_stops_changes_and_is_named(onefold, server):

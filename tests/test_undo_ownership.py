@@ -13,15 +13,11 @@ from pathlib import Path
 import pytest
 from loopback import wait_until
 from sandboxes import QUESTION, answer, each_sandbox, linux_only, use
-from script import Reply, bash, call
+from script import Reply, bash, edit
 
 pytestmark = linux_only
 LOGS = Path(__file__).with_name("logs")
 WAIT_FOR_GO = "touch began; until [ -e ../outside/go ]; do sleep 0.05; done"
-
-
-def edit(path, old, new):
-    return call("edit_file", path=path, old_text=old, new_text=new)
 
 
 def while_thinking(action, *calls):

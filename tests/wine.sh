@@ -72,5 +72,5 @@ cp "$project/tests/wine/sitecustomize.py" py/Lib/site-packages
 
 cd "$project"
 [ $# -gt 0 ] || set -- tests/test_windows.py tests/test_reading.py tests/test_editing.py \
-    tests/test_edit_properties.py tests/test_snapshots.py
+    tests/test_edit_properties.py tests/test_encodings.py tests/test_snapshots.py
 offline "$rig/wine" "$rig/py/python.exe" -m pytest -p no:cacheprovider "$@"
