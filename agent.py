@@ -386,8 +386,8 @@ def decode_output(data: bytes, noted: bool = False) -> str:
     console = CONSOLE_ENCODINGS.get(code_page, "gb18030")
     others = USUAL_ENCODINGS if count_not_ascii(sample) > 24 else ["cp1252"]  # in a few words, any could be right
     guess = encoding_of(sample, if_short=[console, *others])
-    if sample and not guess.guessed and code_page == 936:
-        guess = Encoding("gbk", guessed=True)
+    if sample and guess.codec == "utf-8":  # the detector has no other answer
+        guess = Encoding(console, guessed=True)
     line_codecs = ("utf-8" if fine else guess.codec for fine in is_utf8)
     text = "\n".join(line.decode(codec, "replace") for line, codec in zip(lines, line_codecs, strict=True))
     return text.rstrip("\n") + guess.note if noted and guess.guessed else text

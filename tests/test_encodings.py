@@ -128,6 +128,11 @@ def test_a_commands_legacy_output_is_readable_and_marked(onefold):
         assert shown == text.rstrip() and bool(guess) == (codec != "utf-8")
 
 
+def test_a_damaged_line_of_output_does_not_garble_the_others(agent):
+    lines = ["中文输出".encode(), "找不到文件".encode("gbk"), b"\x81 \xff"]
+    assert agent.decode_output(b"\n".join(lines)).split("\n")[:2] == ["中文输出", "找不到文件"]
+
+
 def test_an_invisible_difference_in_old_text_is_named(onefold):
     filler = "".join(f"line {number}\n" for number in range(300))
     cases = [

@@ -79,7 +79,7 @@ def test_gbk_and_utf8_output_are_both_readable(cmd, sink, chinese_console):
     cmd.write("mixed.py", "import sys; sys.stdout.buffer.write(" + repr(b"\r\n".join(lines)) + ")")
     listing, mixed, echoed = cmd.results([bash("dir"), bash("python mixed.py"), bash("echo 目录")], args=FREE)
     assert "年度报告.txt" in listing and "年度报告.txt".encode() in sink.raw
-    assert mixed.split("\n")[:3] == ["中文输出", "找不到文件", "你好\ufffd"] and "gbk, which is a guess" in mixed
+    assert mixed.split("\n")[:3] == ["中文输出", "找不到文件", "你好\ufffd"] and "which is a guess" in mixed
     assert echoed.split("\n")[0] == "目录"  # in GBK, this is valid UTF-8 too
 
 
