@@ -410,16 +410,17 @@ def inert(text: str) -> str:
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
-def without_surrogates(text: str) -> str:
-    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+def mend(text: str) -> str:
+    """Join surrogate pairs that a stream split between two pieces, and replace lone ones."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def sendable(value: Any, change: Callable[[str], str] = str) -> Any:
     """A copy of text or JSON with each string value changed, and with no lone surrogate, which no API accepts."""
     if isinstance(value, str):
-        return without_surrogates(change(value))
+        return mend(change(value))
     if isinstance(value, dict):
-        return {without_surrogates(str(key)): sendable(item, change) for key, item in value.items()}
+        return {mend(str(key)): sendable(item, change) for key, item in value.items()}
     return [sendable(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -1923,11 +1924,6 @@ def stream_reply(model: Model, body: Json, used_ids: set[str], idle_seconds: flo
             call.problem = "The provider found that this call does not fit the tool's schema. Send it again, corrected."
     text, thinking, native = mend("".join(said["text"])), mend("".join(said["thinking"])), sendable(draft.native)
     return Reply(model.name, text, thinking, calls, stop, draft.usage, None, model.window, model.origin, native)
-
-
-def mend(text: str) -> str:
-    """Join surrogate pairs that a stream split between two pieces, and replace lone ones."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 FAULTS = frozendict(  # the first pattern found in "STATUS text" names the fault
@@ -4606,7 +4602,8 @@ def twins_of(real: Path) -> list[Path]:
     """For a path that does not exist, those that look the same. Models put spaces into Chinese names."""
     folder = next(parent for parent in real.parents if parent.exists())
     first, *rest = real.relative_to(folder).parts
-    return [Path(folder, name, *rest) for name in os.listdir(folder) if as_seen(name) == as_seen(first)]
+    wanted = as_seen(first)
+    return [Path(folder, name, *rest) for name in os.listdir(folder) if as_seen(name) == wanted]
 
 
 def existing_path(path: str) -> Path:
@@ -4732,8 +4729,10 @@ class TextFile:
 
     def check_guess(self, new: str) -> None:
         """Raise if the new text would be written in an encoding that may be the wrong one."""
+        if new.isascii():
+            return
         is_chinese = re.search("[\u4e00-\u9fff]", new)
-        if new.isascii() or not (self.guessed or (is_chinese and passes_for_gbk(self.data))):
+        if not (self.guessed or (is_chinese and passes_for_gbk(self.data))):
             return
         kept = set(self.text.splitlines())
         if not all(line.isascii() or line in kept for line in new.splitlines()):
@@ -5249,7 +5248,8 @@ def download(url: str, private_allowed: bool) -> tuple[str, str]:
     try:
         text = data.decode(WEB_CHARSETS.get(charset, charset), "replace")
     except LookupError:
-        text, cut = decode(data), encoding_of(data).note + cut
+        encoding = encoding_of(data)
+        text, cut = encoding.decode(data), encoding.note + cut
     return "", (page_as_text(text, url) if "html" in kind else text) + cut
 
 
@@ -5856,12 +5856,11 @@ def file_names(text: str) -> list[str]:
 
 def instructions(settings: Settings) -> Iterator[str]:
     """AGENTS.md from the config folder, then from the repository's root down to the workdir."""
-    chain = [settings.workdir, *settings.workdir.parents]
-    depth = next((index for index, folder in enumerate(chain) if (folder / ".git").exists()), 0)
-    for folder in [settings.config_folder, *reversed(chain[: depth + 1])]:
+    chain = [settings.workdir, *workspace.above]
+    for folder in [settings.config_folder, *reversed(chain)]:
         path = next((path for name in ("AGENTS.md", "CLAUDE.md") if (path := folder / name).is_file()), None)
         # A cloned repository's link must not pull in a file from elsewhere.
-        inside = path and path.resolve().is_relative_to(chain[depth]) and not workspace.is_protected(path.resolve())
+        inside = path and path.resolve().is_relative_to(chain[-1]) and not workspace.is_protected(path.resolve())
         if path and (inside or folder == settings.config_folder):
             with contextlib.suppress(OSError), path.open("rb") as file:
                 text = decode(file.read(MB), noted=True).replace("\r\n", "\n").strip()
@@ -5898,7 +5897,7 @@ def system_prompt(settings: Settings) -> str:
 
 def holds_secrets(path: Path) -> bool:
     """By its name or, if it is small enough to be attached unasked, by its text."""
-    if is_secret_file(path.name) or re.search(r"(?i)secret|credential|passw(or)?d|token", path.name):
+    if re.search(r"(?i)secret|credential|passw(or)?d|token", path.name):
         return True
     if not path.is_file() or path.stat().st_size > MAX_NAMED_FILE_BYTES:
         return False
@@ -5916,7 +5915,7 @@ def named_files(task: str, emit: Emit) -> Iterator[UserMessage]:
             continue
         try:
             real = workspace.resolve(name)
-            if holds_secrets(real) and (written not in marked or is_secret_file(real.name)):
+            if is_secret_file(real.name) or (written not in marked and holds_secrets(real)):
                 raise ToolError(f"{name} holds secrets.")
             small = real.is_file() and real.stat().st_size <= MAX_NAMED_FILE_BYTES and len(shown) < MAX_NAMED_FILES
             if real not in shown and (small or written in marked):
@@ -8470,7 +8469,7 @@ def starting_model(agent: Agent, interactive: bool) -> Model | None:
 def decode_task(data: bytes) -> str:
     if (encoding := encoding_of(data)).guessed:
         tell(f"The task was read as {encoding.codec}, which is a guess.")
-    return decode(data)
+    return encoding.decode(data)
 
 
 def read_task(flags: argparse.Namespace) -> str:

@@ -32,7 +32,9 @@ def test_everyday_commands_just_run(onefold, sandbox, user):
         "rm -rf .venv __pycache__ .pytest_cache && echo cleaned": "cleaned",
     }
     for result, wanted in zip(commands(onefold, *expected, user=user), expected.values(), strict=True):
-        assert wanted in result and not failed(result) and "may have blocked" not in result
+        if wanted == "copied":  # the copy's .env is a stand-in, and the result says so
+            result = result.partition("\n[The sandbox hides secrets")[0]
+        assert wanted in result and not failed(result) and "sandbox" not in result
 
 
 @each_sandbox

@@ -77,9 +77,12 @@ def test_gbk_and_utf8_output_are_both_readable(cmd, sink, chinese_console):
     cmd.write("年度报告.txt")
     lines = ["中文输出".encode(), "找不到文件".encode("gbk"), "你好".encode() + b"\xff", b"\x81 \xff"]
     cmd.write("mixed.py", "import sys; sys.stdout.buffer.write(" + repr(b"\r\n".join(lines)) + ")")
-    listing, mixed, echoed = cmd.results([bash("dir"), bash("python mixed.py"), bash("echo 目录")], args=FREE)
+    steps = [bash("dir"), bash("python mixed.py"), bash("echo 你好，世界"), bash("echo 目录")]
+    listing, mixed, greeting, echoed = cmd.results(steps, args=FREE)
     assert "年度报告.txt" in listing and "年度报告.txt".encode() in sink.raw
-    assert mixed.split("\n")[:3] == ["中文输出", "找不到文件", "你好\ufffd"] and "which is a guess" in mixed
+    *shown, note = mixed.split("\n")
+    assert shown == ["中文输出", "找不到文件", "你好\ufffd", "\ufffd \ufffd"] and "which is a guess" in note
+    assert greeting.split("\n")[0] == "你好，世界"
     assert echoed.split("\n")[0] == "目录"  # in GBK, this is valid UTF-8 too
 
 
