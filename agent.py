@@ -501,6 +501,7 @@ TOKEN_FORMATS = frozendict(  # each starts with fixed text, which is quick to se
     JWT=r"eyJ[\w-]{8,2000}+\.eyJ[\w-]{8,}+\.[\w-]{16,}",
 )
 URL_PASSWORD = re.compile(r"://(?P<user>[^/\s:@\"']*+):(?P<password>[^/\s\"']{1,200})@(?P<host>[\w.-]*)")
+EXAMPLE_HOST = re.compile(r"(?i)example|\.(test|invalid)$|^((local)?host(name)?)?$|^127\.|^(foo|bar)\b")
 VALUE = r"""(?=(?P<value>"[^"\n]{1,4000}+"|'[^'\n]{1,4000}+'|[^\s"']{1,4000}+))"""
 ASSIGNED = rf"""["']?(?P<sign>[ \t]*[=:][ \t]*)(?![=:]|//){VALUE}"""
 ASSIGNMENT = re.compile(rf"(?<![\w./@-])(?P<name>[\w.-]++){ASSIGNED}")
@@ -646,10 +647,8 @@ class Secrets:
     def url_passwords(self, text: str) -> Found:
         for url in URL_PASSWORD.finditer(text):
             user, password, host = url.groups()
-            example = user == password or re.search(r"(?i)example|\.(test|invalid)$|^[\w-]*$|^127\.|^(foo|bar)\.", host)
-            if (user, password) in self.logins or not (
-                STAND_IN.search(password) or (example and is_plain(unquote(password)))
-            ):
+            is_example = (user == password or EXAMPLE_HOST.search(host)) and is_plain(unquote(password))
+            if (user, password) in self.logins or not (is_example or STAND_IN.search(password)):
                 yield *url.span("password"), "URL_PASSWORD"
         for url in re.finditer(r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@", text):
             if RANDOM_LOOKING.search(url[1]):

@@ -158,6 +158,11 @@ def test_secrets_are_masked_by_shape_whichever_file_or_command_shows_them(onefol
     assert not leaks(onefold, server, *(part[:10] for part in parts))
 
 
+def test_a_plain_password_is_masked_in_the_url_of_a_service_with_a_bare_name(agent):
+    text = "url: postgres://app:swordfish@db/app  # not postgres://user:swordfish@localhost"
+    assert agent.Secrets().mask(text) == text.replace("swordfish", "[hidden:URL_PASSWORD]", 1)
+
+
 def test_naming_a_file_of_secrets_does_not_attach_it(onefold, server):
     onefold.write("prod.env", "REGION=far-north\n")
     onefold.write("secrets.json", '{"a": "far-south"}')
