@@ -175,6 +175,19 @@ def edit(onefold, scale, runs):
             yield f"An edit, {kind} in {encoding.upper()}", "2 / 20 MB", seconds
 
 
+def repetitive(onefold, scale, runs):
+    repl = Repl(onefold).loaded()
+    cases = {
+        ("one line of JSON", "0.2 / 2 MB"): json.dumps([{"id": n, "old": "x"} for n in range(8000 * scale)]),
+        ("a repetitive CSV", "600 / 6,000 lines"): "".join(f"{n % 7},old,b\n" for n in range(600 * scale)),
+    }
+    for (kind, sizes), text in cases.items():
+        for _ in range(runs):
+            onefold.write("data.txt", text)
+            replace_all = call("edit_file", path="data.txt", old_text="old", new_text="new", replace_all=True)
+            yield f"`replace_all` and its diff, {kind}", sizes, repl.turn(bash("true"), replace_all)[2]
+
+
 def tree(onefold, scale, runs):
     sizes, count = "5,000 / 50,000 files", 5000 * scale
     for n in range(count):
@@ -239,7 +252,7 @@ def stop(onefold, scale, runs):
         yield "Exit straight after a turn, Langfuse silent", sizes, repl.leave()
 
 
-GROUPS = {group.__name__: group for group in (start, conversation, edit, tree, reply, page, stop)}
+GROUPS = {group.__name__: group for group in (start, conversation, edit, repetitive, tree, reply, page, stop)}
 
 
 def measure(group, program, scale, runs):
