@@ -97,7 +97,7 @@ def read(path, **options):
     return call("read_file", path=path, **options)
 
 
-def write(path, content, **options):
+def write(path, content="x", **options):
     return call("write_file", path=path, content=content, **options)
 
 
