@@ -1,4 +1,4 @@
-"""The fixtures. Each one's module shows its use.
+"""The fixtures. Each one's module, in support/, shows its use.
 
 onefold   the real program in scratch folders (harness.py, terminal.py)
 server    the scripted model that `onefold` talks to (server.py, script.py, transcript.py, strictness.py)
@@ -17,6 +17,7 @@ from harness import SOURCE, Onefold, install
 from isolation import in_namespace, isolate, remove, scratch_folder
 from loopback import Site
 from server import ScriptedModel
+from skips import report_skips
 from traces import TraceSink
 from transcript import WIRES
 
@@ -27,6 +28,10 @@ isolate()
 
 def pytest_report_header():
     return "network: " + ("loopback only" if in_namespace() else "no namespace, so proxy variables lead to a dead port")
+
+
+def pytest_terminal_summary(terminalreporter):
+    report_skips(terminalreporter)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,4 +6,4 @@ cd "$(dirname "$0")/.."
 folder=${ONEFOLD_MODEL:-$HOME/.cache/onefold-model}
 sh bench/model/build.sh "$folder"
 [ -x "$folder/ollama/bin/ollama" ] || micromamba create -q -y -p "$folder/ollama" -c conda-forge 'ollama=*=cpu*'
-ONEFOLD_TEST_LIVE=$folder exec python3 bootstrap.py --test -n 0 tests/test_live.py "$@"
+ONEFOLD_TEST_LIVE=$folder exec python3 bootstrap.py --test -n 0 tests/plugins/test_live.py "$@"

@@ -48,8 +48,8 @@ bridge() {
     rm -rf bridged
     mkdir bridged
     cp -R "$project"/{agent.py,pyproject.toml,.env.example,docs,examples,tests} bridged
-    uv run -q --no-project --python 3.15 "$project/tests/wine/bridge.py" bridged
-    cp "$project/tests/wine/stand_ins.py" py/Lib/site-packages
+    uv run -q --no-project --python 3.15 "$project/tests/support/wine/bridge.py" bridged
+    cp "$project/tests/support/wine/stand_ins.py" py/Lib/site-packages
     project=$rig/bridged
 }
 
@@ -67,10 +67,9 @@ version=$(has_python_315 && echo 3.15 || echo 3.14)
 [ -e "ready-$version" ] || set_up
 uv pip install -q --upgrade --only-binary :all: --python-platform windows --python-version "$version" \
     --target py/Lib/site-packages -r "$project/pyproject.toml" --extra test
-cp "$project/tests/wine/sitecustomize.py" py/Lib/site-packages
+cp "$project/tests/support/wine/sitecustomize.py" py/Lib/site-packages
 [ "$version" = 3.15 ] || bridge
 
 cd "$project"
-[ $# -gt 0 ] || set -- tests/test_windows.py tests/test_reading.py tests/test_editing.py \
-    tests/test_edit_properties.py tests/test_encodings.py tests/test_snapshots.py
+[ $# -gt 0 ] || set -- tests/core/test_{windows,reading,editing,edit_properties,encodings,snapshots}.py
 offline "$rig/wine" "$rig/py/python.exe" -m pytest -p no:cacheprovider "$@"

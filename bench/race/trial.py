@@ -17,7 +17,7 @@ from pathlib import Path
 
 from peers import HERE, MODEL_PORT, PEERS, ROOT, TRACE_PORT
 
-sys.path.append(str(HERE.parents[1] / "tests"))
+sys.path.append(str(HERE.parents[1] / "tests/support"))
 from loopback import Http
 from script import Call
 from server import ScriptedModel

@@ -19,7 +19,7 @@ from isolation import clean_environment, remove, scratch_folder
 from loopback import Http
 
 FOLDER = Path(os.environ.get("ONEFOLD_TEST_LIVE", "."))
-MODEL_FILES = Path(__file__).resolve().parents[1] / "bench/model"
+MODEL_FILES = Path(__file__).resolve().parents[2] / "bench/model"
 NOTES = "The door code is 48213.\n" + " " * 4000  # too long to be attached, so the model must read it
 pytestmark = [
     pytest.mark.skipif("ONEFOLD_TEST_LIVE" not in os.environ, reason="run tests/live.sh"),

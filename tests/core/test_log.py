@@ -19,7 +19,7 @@ from isolation import WINDOWS
 from script import Reply, bash, call
 from transcript import WIRES
 
-VERSION_1 = Path(__file__).with_name("logs") / "version-1.jsonl"
+VERSION_1 = Path(__file__).parents[1] / "support/logs/version-1.jsonl"
 KILLS = int(os.environ.get("ONEFOLD_TEST_KILLS", 20))
 
 posix = pytest.mark.skipif(WINDOWS, reason="runs POSIX commands in a sandbox")

@@ -16,7 +16,7 @@ from sandboxes import QUESTION, answer, each_sandbox, linux_only, use
 from script import Reply, bash, edit
 
 pytestmark = linux_only
-LOGS = Path(__file__).with_name("logs")
+LOGS = Path(__file__).parents[1] / "support/logs"
 WAIT_FOR_GO = "touch began; until [ -e ../outside/go ]; do sleep 0.05; done"
 
 

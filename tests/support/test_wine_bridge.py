@@ -33,7 +33,7 @@ def test_new_syntax_is_noticed(tmp_path):
 
 
 def test_no_syntax_of_3_15_is_left(tmp_path):
-    for source in (SOURCE, *Path(__file__).parent.glob("*.py")):
+    for source in (SOURCE, *Path(__file__).parents[1].glob("*/*.py")):
         copy = source.copy_into(tmp_path)
         bridge.rewrite(copy)
         assert new_syntax(copy) == [], source.name

@@ -39,7 +39,7 @@ import pytest
 from isolation import WINDOWS, clean_environment
 from terminal import Terminal
 
-SOURCE = Path(__file__).resolve().parent.parent / "agent.py"
+SOURCE = Path(__file__).resolve().parents[2] / "agent.py"
 KEY = "sk-dummy-0123456789abcdefghij"
 MODELS = {"messages": "claude-sonnet-4-6", "chat": "gpt-4o-mini", "responses": "gpt-6.2-sol"}
 NOBODY = 65534
