@@ -23,24 +23,26 @@
 # ///
 """Onefold: a coding agent for the terminal, in one file.
 
-Each section has one job and uses only names from above it. Start at `agent_loop`, in section 13.
+Each section has one job and uses only names from above it. Start at `agent_loop`, in section 14.
 
-     1. Errors and waiting     what can go wrong, and waits that Ctrl-C can end
+     1. Errors and waiting     what can go wrong, and waits that can be cancelled
      2. Text                   bytes to text, limits on length, secrets, writing a file whole
-     3. Settings               flags, .env files and the environment; providers and model quirks as tables
+     3. Settings               flags, .env files and the environment; providers and quirks as tables
      4. Messages and events    the one neutral format, which is also the log's and --json's
      5. Wires                  Messages, Chat Completions and Responses; models, errors and retry
      6. Sandbox                bubblewrap, Landlock and sandbox-exec; the shell that runs inside
      7. Snapshots              what /undo restores, and the safety copy of protected files
-     8. Workspace              a turn's changes, approvals, shells and path rules; `safe_path`, `run_bash`
-     9. Tools                  `@tool`, dispatch, the built-in tools, plug-ins and MCP
-    10. Conversation           state as a fold over events; the log; compaction; the duplicate-call guard
-    11. The prompt             the system prompt, AGENTS.md, and the files that go with a task
-    12. Small models           drafts in prose, and their code blocks as edits, for a model that cannot use tools
-    13. Agent                  a turn, the loop, and what a model is told when it stops too soon
-    14. Listeners              plain text, JSON lines, the terminal and Langfuse: each a function of one event
-    15. REPL                   typing, the picker, questions, the prompt and its commands
-    16. Entry point            first run, --local, --doctor, arguments and wiring
+     8. Workspace              a turn's changes, approvals, shells, path rules, running a command
+     9. Conversation           state as a fold over events; the log; compaction; the duplicate guard
+    10. Files                  pages, exact edits and diffs, in any encoding
+    11. Tools                  `@tool` and the rest of the plug-in API; dispatch; the four tools
+    12. Loading plug-ins       the bundled ones, the person's own and a project's; trust
+    13. The prompt             the system prompt, AGENTS.md, and the files that go with a task
+    14. Agent                  the driver, asking the model, the loop, a turn
+    15. Listeners              plain text, JSON lines, the terminal and Langfuse
+    16. REPL                   typing, the picker, questions, the prompt and its commands
+    17. Entry point            first run, --doctor, arguments and wiring
+    18. Built-in plug-ins      the web, MCP and --local, on the plug-in API alone
 
     TurnStarted -> [ RequestStarted -> Delta* -> Reply -> ( ToolStarted -> ToolOutput* -> ToolResult )* ]* -> TurnEnded
 
@@ -58,6 +60,7 @@ import argparse
 import codecs
 import collections
 import contextlib
+import contextvars
 import functools
 import gc
 import io
@@ -81,7 +84,7 @@ from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TextIO, get_type_hints, overload
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Protocol, TextIO, get_type_hints, overload
 from urllib.parse import unquote, urljoin, urlsplit
 lazy import ast  # a SyntaxError here means that this Python is older than 3.15
 lazy import asyncio
@@ -105,11 +108,9 @@ lazy import socket
 lazy import sqlite3
 lazy import struct
 lazy import termios
-lazy import textwrap
 lazy import tomllib
 lazy import unicodedata
 lazy import warnings
-lazy import zlib
 lazy from datetime import UTC, datetime
 lazy from string import Template
 
@@ -162,6 +163,16 @@ lazy from rich.table import Column, Table
 lazy from rich.text import Text
 
 __version__ = "0.1.0"
+__all__ = [  # the plug-in API, which docs/plug-in-api.md describes  # noqa: RUF022
+    "tool", "command", "hook", "flag", "setting", "Tool", "TOOL_HANDLERS",
+    "Context", "safe_path", "run_bash", "Settings", "Model", "Question", "Write",
+    "ToolError", "Refusal", "UsageError", "Stop", "WireError", "fault_of",
+    "Event", "Started", "UserMessage", "Reply", "Call", "ToolResult", "Message",
+    "Driver", "Ask", "Next", "RULES", "NUDGE",
+    "in_background", "wait_for", "tell", "cause", "http_client", "http_options", "is_loopback",
+    "decode", "encoding_of", "one_line", "fenced", "indent_of", "estimate_tokens", "legal_name",
+    "file_names", "is_secret_file", "ignored_by_git", "Json", "MB", "MAX_IMAGE", "BUNDLED",
+]  # fmt: skip
 
 type Json = dict[str, Any]
 WINDOWS = sys.platform == "win32"
@@ -181,6 +192,10 @@ class ToolError(Exception):
     """A failure that goes back to the model. The text says what to try next."""
 
 
+class Refusal(ToolError):
+    """A call that a rule or the person did not allow."""
+
+
 class Stop(Exception):
     """Ends the turn early."""
 
@@ -197,8 +212,33 @@ EXIT_STATUS = frozendict(done=0, failed=1, misconfigured=2, stuck=3, limit=3, in
 POLL_SECONDS = 0.05  # on Windows, Ctrl-C cannot end a wait, so no single wait is longer than this
 
 
+class Cancellation:
+    """Ctrl-C as a call, from any thread: the work's next wait raises KeyboardInterrupt, once."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self.raised = False
+        self.holds = 0  # how many `uninterrupted` blocks the work is inside
+
+    def request(self) -> None:
+        self.requested = True
+
+    def check(self) -> None:
+        if self.requested and not (self.raised or self.holds):
+            self.raised = True
+            raise KeyboardInterrupt
+
+
+CANCELLATION = contextvars.ContextVar[Cancellation | None]("cancellation", default=None)
+
+
+def check_cancelled() -> None:
+    if cancellation := CANCELLATION.get():
+        cancellation.check()
+
+
 def in_background[T](work: Callable[[], T]) -> Future[T]:
-    """Run `work` on a thread that never holds up exit."""
+    """Run `work` on a thread that never holds up exit, and that no cancellation reaches."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -207,7 +247,7 @@ def in_background[T](work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, daemon=True, context=contextvars.Context()).start()
     return future
 
 
@@ -215,12 +255,19 @@ def take[T](source: queue.SimpleQueue[T], seconds: float = math.inf) -> T:
     """The next item, or TimeoutError."""
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
+        check_cancelled()
         with contextlib.suppress(queue.Empty):
             return source.get(timeout=min(left, POLL_SECONDS))
     raise TimeoutError(f"no answer within {seconds:g} s")
 
 
+def pause(seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        take(queue.SimpleQueue(), seconds)
+
+
 def wait_for[T](future: Future[T], seconds: float = math.inf) -> T:
+    """The result, or TimeoutError. Unlike `future.result()`, Ctrl-C and a cancellation end it."""
     finished: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
     future.add_done_callback(finished.put)
     return take(finished, seconds).result()
@@ -253,10 +300,26 @@ def interrupt_main_thread() -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block is over, so that it cannot leave a file or the history half changed."""
-    if threading.current_thread() is not threading.main_thread():
+    """Hold interruptions back, so that they cannot leave a file or the history half changed."""
+    cancellation = CANCELLATION.get() or Cancellation()
+    cancellation.holds += 1
+    try:
+        with holding_ctrl_c():
+            yield
+    finally:
+        cancellation.holds -= 1
+    cancellation.check()
+
+
+@contextlib.contextmanager
+def holding_ctrl_c() -> Iterator[None]:
+    if not on_main_thread():
         yield
         return
     held: list[int] = []
@@ -367,7 +430,7 @@ def encoding_of(data: bytes, if_short: Sequence[str] = USUAL_ENCODINGS) -> Encod
 
 
 def decode(data: bytes, noted: bool = False) -> str:
-    """If `noted`, a last line names the encoding when that was a guess."""
+    """Text in any usual encoding. If `noted`, a last line names the encoding when that was a guess."""
     encoding = encoding_of(data)
     return encoding.decode(data) + (encoding.note if noted else "")
 
@@ -439,6 +502,16 @@ def one_line(text: str, limit: int) -> str:
 
 def first_few(names: Sequence[str], limit: int) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def indent_of(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def fenced(title: str, text: str) -> str:
+    """A titled code block, which no fence inside the text can close."""
+    fence = "`" + max(["``", *re.findall(r"`{3,}", text)], key=len)
+    return f"{title}:\n{fence}\n{text.rstrip()}\n{fence}"
 
 
 def estimate_tokens(text: str) -> int:
@@ -768,6 +841,10 @@ class Provider:
         return self.name.upper()
 
     @property
+    def prefixes(self) -> tuple[str, ...]:
+        return (self.prefix, *self.variables)
+
+    @property
     def usual_prefix(self) -> str:
         """The one that its maker's own documents use."""
         return self.variables[0] if self.variables else self.prefix
@@ -829,25 +906,21 @@ QUIRKS = frozendict({  # the first pattern found in the model's id decides
     r"": Quirks(),
 })  # fmt: skip
 
-SETTING_NAMES = (
+SETTING_NAMES = [  # `setting` adds those of plug-ins
     "MODEL_ID", "MODEL_EFFORT", "MODEL_PRICES", "MODEL_WINDOWS",
-    "LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY", "LANGFUSE_BASE_URL", "LANGFUSE_HOST", "LANGFUSE_USER_ID",
-    "SEARXNG_URL", "TAVILY_API_KEY", "TAVILY_BASE_URL", "BRAVE_API_KEY", "BRAVE_BASE_URL",
-    "ONEFOLD_SANDBOX", "ONEFOLD_IDLE_SECONDS", "ONEFOLD_BACKOFF_SECONDS",
-)  # fmt: skip
+    "LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY", "LANGFUSE_BASE_URL", "LANGFUSE_HOST",
+    "LANGFUSE_USER_ID", "ONEFOLD_SANDBOX", "ONEFOLD_IDLE_SECONDS", "ONEFOLD_BACKOFF_SECONDS",
+]  # fmt: skip
 NUMBER_LISTS = frozendict(  # a pattern for what follows each =, and an example
     MODEL_PRICES=(r"\d*\.?\d+(/\d*\.?\d+){0,3}", "my-model=1/2, other-model=3/4, with numbers after each ="),
     MODEL_WINDOWS=(r"[1-9]\d{2,}", "my-model=32768, other-model=200000, with a count of tokens after each ="),
 )
 EFFORTS = frozendict(low=2048, medium=6000, high=12000, xhigh=20000, max=28000)  # as budgets, for older models
-SERVICES = frozendict(
-    langfuse="https://cloud.langfuse.com",
-    tavily="https://api.tavily.com",
-    brave="https://api.search.brave.com",
-)
 # Gateways' guides use all of these. To ignore one would send the gateway's key to the model's maker.
 URL_SUFFIXES = ("BASE_URL", "API_BASE", "API_BASE_URL", "API_URL", "API_HOST")
+ADDRESS = r"https?://(\[[\da-fA-F:]+\]|[^\s:/\[\]]+)(:\d{1,5})?(/\S*)?"
 AGENT_FILE = Path(__file__).resolve()
+BUNDLED = AGENT_FILE.with_name("onefold_plugins")
 
 
 class Source(NamedTuple):
@@ -871,68 +944,97 @@ class Settings:
     def get(self, name: str) -> str:
         return next((source.values[name] for source in self.sources if name in source.values), "")
 
+    def adding(self, name: str, values: dict[str, str]) -> Settings:
+        """These settings with a further source, stronger than the others."""
+        return replace(self, sources=(Source(name, values), *self.sources))
+
+    def with_model(self, name: str) -> Settings:
+        return replace(self, flags=argparse.Namespace(**vars(self.flags) | {"model": name}))
+
     def seconds(self, name: str, default: float) -> float:
         return positive_number(self.get(name), name) if self.get(name) else default
 
     def by_model(self, name: str, model_id: str) -> list[float]:
         """A model's numbers from a setting such as `a=1/2, b=3/4`."""
-        entries = [entry.rpartition("=") for entry in self.get(name).replace("，", ",").split(",") if entry.strip()]
         pattern, example = NUMBER_LISTS[name]
-        if not all(key and re.fullmatch(pattern, value.replace(" ", "")) for key, _, value in entries):
-            raise UsageError(f"{name} must look like {example}.")
-        return next(([float(n) for n in value.split("/")] for key, _, value in entries if key.strip() == model_id), [])
+        numbers: dict[str, list[float]] = {}
+        for entry in filter(str.strip, re.split("[,，]", self.get(name))):
+            key, _, value = entry.rpartition("=")
+            if not (key and re.fullmatch(pattern, value.replace(" ", ""))):
+                raise UsageError(f"{name} must look like {example}.")
+            numbers.setdefault(key.strip(), [float(number) for number in value.split("/")])
+        return numbers.get(model_id, [])
 
     def credentials(self, keys: Sequence[str], urls: Sequence[str]) -> tuple[str, str]:
         """A key and a base URL, taken together so that no source can redirect another's key."""
-        source = next((source for source in self.sources if source.first([*keys, *urls])), self.sources[-1])
+        environment = self.sources[-1]
+        having = (source for source in self.sources if source.first([*keys, *urls]))
+        source = next(having, environment)
         key, url = source.first(keys), source.first(urls)
         if source.kind == "config" and not key:
-            key = self.sources[-1].first(keys)
+            key = environment.first(keys)
         if not re.fullmatch(r"[!-~]*", key):
-            raise UsageError(f"{keys[0]} in {source.name} has a space or a non-ASCII character; paste the key again.")
-        if url and not re.fullmatch(r"https?://(\[[\da-fA-F:]+\]|[^\s:/\[\]]+)(:\d{1,5})?(/\S*)?", url):
+            fault = "has a space or a non-ASCII character"
+            raise UsageError(f"{keys[0]} in {source.name} {fault}; paste the key again.")
+        if url and not re.fullmatch(ADDRESS, url):
             name = next(name for name in urls if name in source.values)
             raise UsageError(f"{name} in {source.name} is no address; write it as https://host/path.")
         return key, url.rstrip("/")
 
-    def service(self, name: str) -> tuple[str, str]:
-        """The key and address of Langfuse or a search service."""
-        prefix = name.upper()
-        key, url = self.credentials(
-            [f"{prefix}_SECRET_KEY", f"{prefix}_API_KEY"], [f"{prefix}_BASE_URL", f"{prefix}_HOST"]
-        )
-        return key, url or SERVICES[name]
+    def service(self, prefix: str, usual_url: str) -> tuple[str, str]:
+        """The key and address of a service that is no model, such as Langfuse."""
+        keys = [f"{prefix}_SECRET_KEY", f"{prefix}_API_KEY"]
+        key, url = self.credentials(keys, [f"{prefix}_BASE_URL", f"{prefix}_HOST"])
+        return key, url or usual_url
+
+    def own_gateways(self) -> Iterator[Provider]:
+        """Any NAME_BASE_URL with a key beside it. One without may be another program's setting."""
+        taken = {prefix for maker in MAKERS.values() for prefix in maker.prefixes}
+        given = {*source.values for source in self.sources}
+        for name in sorted(given.difference(SETTING_NAMES)):
+            prefix = name.removesuffix("_BASE_URL").upper()
+            if name.endswith("_BASE_URL") and prefix not in taken and self.get(f"{prefix}_API_KEY"):
+                yield Provider(prefix.lower(), "", local=prefix == "LOCAL")
+
+    def wire_of(self, provider: Provider, url: str) -> str:
+        usual = provider.wire
+        if url and provider.name == "minimax" and "/anthropic" not in url:
+            usual = "chat"
+        chosen = (self.get(f"{prefix}_WIRE") for prefix in provider.prefixes)
+        wire = next(filter(None, chosen), usual).lower()
+        if wire not in ("chat", "messages", "responses"):
+            raise UsageError(f"{provider.prefix}_WIRE must be chat, messages or responses, not {wire!r}.")
+        return wire
 
     @functools.cached_property
     def providers(self) -> dict[str, Provider]:
-        urls = sorted({name for source in self.sources for name in source.values if name.endswith("_BASE_URL")})
-        taken = {*MAKERS, *SERVICES, *(prefix.lower() for maker in MAKERS.values() for prefix in maker.variables)}
-        names = [name for url in urls if (name := url.removesuffix("_BASE_URL").lower()) not in taken]
+        """Those that can be used, each with its key, address and wire."""
         found = {}
-        for provider in [*MAKERS.values(), *(Provider(name, "", local=name == "local") for name in names)]:
-            prefixes = (provider.prefix, *provider.variables)
-            if not provider.base_url and not self.get(f"{provider.prefix}_API_KEY"):
-                continue  # some other program's setting, such as API_BASE_URL
-            addresses = [f"{prefix}_{suffix}" for suffix in URL_SUFFIXES for prefix in prefixes]
-            key, url = self.credentials([f"{prefix}_API_KEY" for prefix in prefixes], addresses)
-            usual = "chat" if url and provider.name == "minimax" and "/anthropic" not in url else provider.wire
-            wire = next(filter(None, (self.get(f"{prefix}_WIRE") for prefix in prefixes)), usual).lower()
-            if wire not in ("chat", "messages", "responses"):
-                raise UsageError(f"{provider.prefix}_WIRE must be chat, messages or responses, not {wire!r}.")
-            if key or url or provider.local:
-                gateway = bool(url) and urlsplit(url).netloc != urlsplit(provider.base_url).netloc
-                open_ended = gateway and provider.name in ("anthropic", "openai", *names)
-                found[provider.name] = replace(
-                    provider, key=key, base_url=url or provider.base_url, wire=wire, gateway=gateway,
-                    models=GATEWAY_MODELS if open_ended else provider.models,
-                )  # fmt: skip
+        for provider in [*MAKERS.values(), *self.own_gateways()]:
+            keys = [f"{prefix}_API_KEY" for prefix in provider.prefixes]
+            urls = [f"{prefix}_{suffix}" for suffix in URL_SUFFIXES for prefix in provider.prefixes]
+            key, url = self.credentials(keys, urls)
+            wire = self.wire_of(provider, url)
+            if not (key or url or provider.local):
+                continue
+            gateway = bool(url) and urlsplit(url).netloc != urlsplit(provider.base_url).netloc
+            serves_any = provider.name in ("anthropic", "openai") or provider.name not in MAKERS
+            found[provider.name] = replace(
+                provider,
+                key=key,
+                base_url=url or provider.base_url,
+                wire=wire,
+                gateway=gateway,
+                models=GATEWAY_MODELS if gateway and serves_any else provider.models,
+            )
         return found
 
     @property
     def provider_names(self) -> set[str]:
         """The names of the settings that belong to the providers."""
-        prefixes = [*(provider.prefix, *provider.variables) for provider in self.providers.values()]
-        return {f"{prefix}_{suffix}" for prefix in prefixes for suffix in ("API_KEY", "WIRE", *URL_SUFFIXES)}
+        prefixes = [*provider.prefixes for provider in self.providers.values()]
+        suffixes = ("API_KEY", "WIRE", *URL_SUFFIXES)
+        return {f"{prefix}_{suffix}" for prefix in prefixes for suffix in suffixes}
 
     @property
     def configured(self) -> list[Provider]:
@@ -956,12 +1058,19 @@ class Settings:
             return (order or configured)[0], name
         raise UsageError(self.missing_key(maker))
 
-    def missing_key(self, maker: Provider | None = None) -> str:
+    def overlooked_env_file(self) -> Path | None:
+        """A project's .env that holds a key, which the person may expect us to load."""
+        loaded = {source.name for source in self.sources}
         for file in (self.workdir / ".env", AGENT_FILE.with_name(".env")):
-            loaded = any(source.name == str(file) for source in self.sources)
-            if not loaded and file.is_file() and any(name.endswith("_API_KEY") for name in read_env(file)):
-                path = file.name if file.parent == Path.cwd() else file
-                return f"No API key is set: a project's .env is not loaded, so add --env-file {path} to use its key."
+            if str(file) not in loaded and file.is_file():
+                if any(name.endswith("_API_KEY") for name in read_env(file)):
+                    return file
+        return None
+
+    def missing_key(self, maker: Provider | None = None) -> str:
+        if file := self.overlooked_env_file():
+            flag = f"--env-file {file.name if file.parent == Path.cwd() else file}"
+            return f"No API key is set: a project's .env is not loaded, so add {flag} to use its key."
         if self.get("GATEWAY_BASE_URL") and "gateway" not in self.providers:
             return "GATEWAY_BASE_URL needs GATEWAY_API_KEY beside it; any text will do if the gateway takes no key."
         variable = f"{maker.usual_prefix}_API_KEY" if maker else "ANTHROPIC_API_KEY or another key"
@@ -1103,6 +1212,9 @@ class ToolResult(Event):
     error: bool = False
     image: str = ""
     diff: str = ""  # for the person, not the model
+    refused: bool = False  # a rule or the person did not allow the call
+    interrupted: bool = False
+    bulky: bool = False  # the screen shows only its length
 
 
 @dataclass
@@ -1251,12 +1363,36 @@ class Draft:
     native: Json = field(default_factory=dict)
 
 
+@dataclass(eq=False)
 class WireError(Exception):
-    """A failed request. Status 0 means that no status came: the connection failed, or the stream broke."""
+    """A failed request, with what the provider said about it."""
 
-    def __init__(self, status: int, text: str, retry_after: float = 0) -> None:
-        super().__init__(text)
-        self.status, self.retry_after = status, retry_after
+    status: int  # 0 if none came: the connection failed, or the stream broke
+    text: str
+    code: str = ""  # the provider's, or else "html" for a web page and "connection" for no answer
+    parameter: str = ""  # the field of the request that it names
+    retry_after: float = 0
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def wire_error(status: int, body: Any, retry_after: float = 0) -> WireError:
+    """From an error's body, in any of the forms that providers give it."""
+    if isinstance(body, list) and body:
+        return wire_error(status, body[0], retry_after)
+    if not isinstance(body, dict):
+        if str(body).lstrip().startswith("<"):
+            return WireError(status, "an HTML page", "html", retry_after=retry_after)
+        return WireError(status, str(body), retry_after=retry_after)
+    if body.get("error"):
+        return wire_error(status, body["error"], retry_after)
+    code = body["code"] if isinstance(body.get("code"), str) else str(body.get("type") or "")
+    parameter = str(body.get("param") or "")
+    text = str(body.get("message") or body.get("msg") or body)
+    if code or parameter:
+        text += f" ({', '.join(filter(None, (code, parameter)))})"
+    return WireError(status, text, code, parameter, retry_after)
 
 
 CACHE_MARK = frozendict(cache_control={"type": "ephemeral"})
@@ -1540,7 +1676,7 @@ def read_responses(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
         elif kind in ("response.output_item.added", "response.output_item.done"):
             items[event.get("output_index", len(items))] = event["item"]
         elif kind in ("error", "response.failed"):
-            raise WireError(0, error_text(response.get("error") or event))
+            raise wire_error(0, response.get("error") or event)
         elif kind in ("response.completed", "response.incomplete"):
             draft.stop = (response.get("incomplete_details") or {}).get("reason") or "stop"
             draft.usage = openai_usage(response.get("usage") or {}, "input_tokens", "output_tokens")
@@ -1602,18 +1738,6 @@ def api_roots(provider: Provider) -> list[str]:
     return [base, f"{base}/v1"] if complete else [f"{base}/v1", base]
 
 
-def error_text(body: Any) -> str:
-    if isinstance(body, list) and body:
-        return error_text(body[0])
-    if not isinstance(body, dict):
-        return "an HTML page" if str(body).lstrip().startswith("<") else str(body)
-    if body.get("error"):
-        return error_text(body["error"])
-    code = body.get("code") if isinstance(body.get("code"), str) else body.get("type")
-    details = ", ".join(str(detail) for detail in (code, body.get("param")) if detail)
-    return f"{body.get('message') or body.get('msg') or body}" + (f" ({details})" if details else "")
-
-
 def retry_after(header: str) -> float:
     with contextlib.suppress(ValueError):
         if header[:1].isdigit():
@@ -1669,12 +1793,14 @@ class Endpoint:
             yield
         except self.sdk.APIStatusError as error:
             status, headers = error.status_code, error.response.headers
-            text = f"moved to {headers.get('location')}" if 300 <= status < 400 else error_text(error.body)
-            raise WireError(0 if status == 200 else status, text, retry_after(headers.get("retry-after", ""))) from None
+            if 300 <= status < 400:
+                raise WireError(status, f"moved to {headers.get('location')}") from None
+            wait = retry_after(headers.get("retry-after", ""))
+            raise wire_error(0 if status == 200 else status, error.body, wait) from None
         except self.sdk.APIConnectionError as error:
-            raise WireError(0, f"connection failed: {cause(error)}") from None
+            raise WireError(0, f"connection failed: {cause(error)}", "connection") from None
         except self.sdk.APIError as error:
-            raise WireError(0, error_text(error.body or error.message)) from None
+            raise wire_error(0, error.body or error.message) from None
         except ValueError as error:
             raise WireError(0, f"unreadable reply: {error}") from None
 
@@ -1686,7 +1812,8 @@ class Endpoint:
                 with self.translating_errors():
                     result = attempt(root)
             except WireError as error:
-                if error.status not in (404, 405) and (str(error) != "an HTML page" or error.status > 405):
+                is_web_page = error.code == "html" and error.status <= 405
+                if error.status not in (404, 405) and not is_web_page:
                     raise
                 errors.append(error)
             else:
@@ -1703,9 +1830,11 @@ class Endpoint:
                 root + path, cast_to=object, content=content, stream=True, stream_cls=self.sdk.Stream[object],
                 options={"headers": {"Content-Type": "application/json"}},
             )  # fmt: skip
-            if re.match("text/html|application/json", kind := events.response.headers.get("content-type", "")):
-                if not (data := events.response.read()).lstrip().startswith((b"data:", b"event:", b":")):
-                    raise WireError(200, error_text(json.loads(data)) if "json" in kind else "an HTML page")
+            kind = events.response.headers.get("content-type", "")
+            if kind.startswith(("text/html", "application/json")):  # some label a stream wrongly
+                data = events.response.read()
+                if not data.lstrip().startswith((b"data:", b"event:", b":")):
+                    raise wire_error(200, json.loads(data) if "json" in kind else "<html>")
             events.response.iter_bytes = functools.partial(read_past_done, events.response.iter_bytes())
             return events
 
@@ -1717,7 +1846,7 @@ class Endpoint:
             query = "?limit=1000" if self.provider.wire == "messages" else ""
             listing = self.client.get(f"{root}/models{query}", cast_to=object, options={"timeout": 5})
             if not isinstance(listing, dict):
-                raise WireError(200, error_text(listing))
+                raise wire_error(200, listing)
             return sorted(str(entry.get("id")).removeprefix("models/") for entry in listing.get("data") or [])
 
         return self.at_either_root(get)
@@ -1751,9 +1880,29 @@ def ask_local_server(provider: Provider, model_id: str) -> Served:
 
 
 def billions_in(name: str) -> float:
-    """The size in a name such as llama3.2:3b or 135M; 0 if it has none."""
-    size = re.search(r"(?<![\d.])(\d+(?:\.\d+)?)b\b|(\d{3}(?:\.\d+)?)m\b", name.lower().replace("_", "-"))
-    return (float(size[1]) if size[1] else float(size[2]) / 1000) if size else 0
+    """The size in a name such as llama3.2:3b, 8x7b or 135M; 0 if it has none."""
+    name = name.lower().replace("_", "-")
+    name = re.sub(r"\ba\d+b\b", "", name)  # a3b counts only the part that is active
+    if size := re.search(r"(?<![\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)b\b", name):
+        return int(size[1] or 1) * float(size[2])
+    size = re.search(r"(\d{3}(?:\.\d+)?)m\b", name)
+    return float(size[1]) / 1000 if size else 0
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What to ask a model, on any wire."""
+
+    system: str
+    tools: list[Json]
+    messages: list[Message]
+    schema: Json | None = None  # holds the reply to this JSON, where `Model.takes_schema`
+    output: int = 0  # the longest reply, for a model that has no known limit
+    shown: bool = True  # whether the reply is streamed to the person
+    enough: Callable[[str], bool] | None = None  # from the latest text, whether to cut the reply off
+
+
+SMALL_BILLIONS = 15
 
 
 class Model:
@@ -1769,6 +1918,7 @@ class Model:
         self.prices = settings.by_model("MODEL_PRICES", self.id)
         self.stated_window = int(max(settings.by_model("MODEL_WINDOWS", self.id), default=0))
         self.refused: set[str] = set()  # optional fields that this server does not take
+        self.known_window = 0  # until it is first needed, as finding it out takes time
 
     @property
     def origin(self) -> str:
@@ -1798,41 +1948,79 @@ class Model:
         listed = None if self.provider.local else self.listed(Usage())
         return self.stated_window or (listed and listed.model.context_window) or 0
 
-    @functools.cached_property
-    def local(self) -> bool:
-        """Whether it looks like a small model on this machine, which needs more help and less text."""
-        url, name = self.provider.base_url, self.id.lower()
-        if self.provider.local or ":11434" in url:
-            return True
-        # A gateway may be on this machine too. What it serves has a maker's name, and no size in it.
-        hosted = any(re.match(maker.makes, name) for maker in MAKERS.values())
-        return is_loopback(url) and bool(re.search(r"\d+b\b|gguf", name) or not (hosted or self.listed(Usage())))
+    @property
+    def hosted(self) -> bool:
+        """Whether its id is a maker's name for a model that the maker serves. Those have no size."""
+        name = self.id.lower()
+        if self.provider.local or ":11434" in self.provider.base_url:
+            return False
+        is_makers = any(re.match(maker.makes, name) for maker in MAKERS.values())
+        return is_makers and not re.search(r"\d+b\b|gguf", name)
 
     @functools.cached_property
-    def guided(self) -> bool:
-        """Whether it is too small to be given tools: under 4 billion parameters."""
-        return self.local and 0 < (billions_in(self.id) or self.served.billions) < 4
+    def local(self) -> bool:
+        """Whether Ollama or llama.cpp may be serving it. A gateway can be on this machine too."""
+        if self.provider.local or ":11434" in self.provider.base_url:
+            return True
+        if self.hosted or not is_loopback(self.provider.base_url):
+            return False
+        return bool(billions_in(self.id)) or not self.listed(Usage())
 
     @functools.cached_property
     def served(self) -> Served:
+        if not self.local:
+            return Served()
         return wait_for(in_background(lambda: ask_local_server(self.provider, self.id)))
 
-    @functools.cached_property
+    @property
+    def billions(self) -> float:
+        """Of parameters, by its id or else its server; 0 if neither says."""
+        return billions_in(self.id) or self.served.billions
+
+    @property
+    def small(self) -> bool:
+        return 0 < self.billions < SMALL_BILLIONS
+
+    @property
+    def takes_schema(self) -> bool:
+        return self.wire == "chat" and "response_format" not in self.refused
+
+    @property
     def window(self) -> int:
+        self.known_window = self.known_window or self.look_up_window()
+        return self.known_window
+
+    def look_up_window(self) -> int:
         if self.local and not self.stated_window:
             return self.served.window or (4096 if self.provider.name == "ollama" else DEFAULT_WINDOW)
         return self.listed_window or DEFAULT_WINDOW
 
-    def body(self, system: str, tools: list[Json], messages: list[Message], used: int, effort: str) -> Json:
-        output = self.quirks.output or (2048 if self.guided else 8192 if self.wire == "messages" else 0)
-        window_known = "window" in vars(self)  # where a cached_property keeps its value
-        if output and (used > 4000 or window_known):  # a small first request need not wait for the price list
-            output = min(output, max(self.window - used * 11 // 10, 1024))
-        history = prepare(messages, self.origin, self.quirks.images)
-        mark_cache = self.provider.name == "openrouter" and "claude" in self.id
-        effort = "" if self.quirks.thinks == "never" else effort
-        request = Request(self.id, self.quirks, system, tools, history, output, effort, mark_cache)
+    def narrow_window(self, tokens: int) -> None:
+        self.known_window = min(self.window, tokens)
+
+    def output_for(self, ask: Ask, used: int) -> int:
+        required = 8192 if self.wire == "messages" else 0
+        output = self.quirks.output or ask.output or required
+        if not output or (used <= 4000 and not self.known_window):
+            return output  # a small first request need not wait for the price list
+        return min(output, max(self.window - used * 11 // 10, 1024))
+
+    def body(self, ask: Ask, used: int = 0, effort: str = "") -> Json:
+        """The request on this model's wire. `used` is how many tokens it takes."""
+        request = Request(
+            model_id=self.id,
+            quirks=self.quirks,
+            system=ask.system,
+            tools=ask.tools,
+            messages=prepare(ask.messages, self.origin, self.quirks.images),
+            output=self.output_for(ask, used),
+            effort="" if self.quirks.thinks == "never" else effort,
+            mark_cache=self.provider.name == "openrouter" and "claude" in self.id,
+        )
         body = {"model": self.id, "stream": True, **WIRES[self.wire].write(request)}
+        if ask.schema and self.takes_schema:
+            named = {"name": "call", "schema": ask.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
         return without(body, self.refused) if self.refused else body
 
 
@@ -1854,6 +2042,7 @@ CUT_OFF = (
     "Your reply was cut off inside this call, so it was not run. Send less at once: "
     "write the first part of a long file, then add the rest with edit_file."
 )
+OFF_SCHEMA = "The provider found that this call does not fit the tool's schema. Send it again, corrected."
 MAX_ARGUMENT_DEPTH = 100
 MAX_REPLY_CHARACTERS = 8 * MB
 
@@ -1889,22 +2078,28 @@ def depth_of(value: Any) -> int:
     return 1 + max(map(depth_of, inner), default=0)
 
 
-def goes_round(text: str, ratio: int = 4) -> bool:
-    """Whether the end of a text compresses so well. A small model that has begun to repeat itself never stops."""
-    return ratio * len(zlib.compress(tail := text[-1500:].encode("utf-8", "replace"))) < len(tail)
-
-
-def stream_reply(model: Model, body: Json, used_ids: set[str], idle_seconds: float, emit: Emit) -> Reply:
-    """One attempt. It returns a whole reply or raises, so a call that arrived in part is never run."""
-    wire, draft, size = WIRES[model.wire], Draft(), 0
+def stream_reply(
+    model: Model,
+    body: Json,
+    used_ids: set[str],
+    idle_seconds: float,
+    emit: Emit,
+    enough: Callable[[str], bool] | None = None,
+) -> Reply:
+    """One attempt. It returns a whole reply or raises, so a call that arrived in part never runs."""
+    wire = WIRES[model.wire]
+    draft = Draft()
+    deltas = split_think_tags(wire.read(model.endpoint.stream(wire.path, body), draft))
     said: dict[str, list[str]] = {"text": [], "thinking": [], "call": []}
+    size = 0
     try:
-        for delta in pull(split_think_tags(wire.read(model.endpoint.stream(wire.path, body), draft)), idle_seconds):
-            if (size := size + len(delta.text)) > MAX_REPLY_CHARACTERS:
+        for delta in pull(deltas, idle_seconds):
+            size += len(delta.text)
+            if size > MAX_REPLY_CHARACTERS:
                 raise Stop("failed", f"The reply passed {MAX_REPLY_CHARACTERS:,} characters, so it was dropped.")
             said[delta.kind].append(delta.text)
             emit(delta)
-            if model.guided and len(said["text"]) % 50 == 49 and goes_round("".join(said["text"][-1500:]), 10):
+            if enough and len(said["text"]) % 50 == 49 and enough("".join(said["text"][-1500:])):
                 draft.stop = "length"
                 break
     except TimeoutError:
@@ -1914,35 +2109,55 @@ def stream_reply(model: Model, body: Json, used_ids: set[str], idle_seconds: flo
     except KeyboardInterrupt:
         emit(Reply(model.name, mend("".join(said["text"])), stop="interrupted", cost=0.0))
         raise
-    if (stop := STOP_REASONS.get(draft.stop, "complete")) == "broken":
+    stop = STOP_REASONS.get(draft.stop, "complete")
+    if stop == "broken":
         raise WireError(0, f"the reply ended early {draft.stop}".strip())
+    return Reply(
+        model=model.name,
+        text=mend("".join(said["text"])),
+        thinking=mend("".join(said["thinking"])),
+        calls=parse_calls(draft.calls, stop, used_ids),
+        stop=stop,
+        usage=draft.usage,
+        window=model.window,
+        origin=model.origin,
+        native=sendable(draft.native),
+    )
+
+
+def parse_calls(raw_calls: list[Json], stop: str, used_ids: set[str]) -> list[Call]:
     cut = stop in ("length", "overflow")
-    calls = [parse_call(raw, cut and raw is draft.calls[-1], used_ids) for raw in draft.calls]
+    calls = [parse_call(raw, cut and raw is raw_calls[-1], used_ids) for raw in raw_calls]
     if stop == "invalid":
-        for call in calls:
-            call.problem = "The provider found that this call does not fit the tool's schema. Send it again, corrected."
-    text, thinking, native = mend("".join(said["text"])), mend("".join(said["thinking"])), sendable(draft.native)
-    return Reply(model.name, text, thinking, calls, stop, draft.usage, None, model.window, model.origin, native)
+        return [replace(call, problem=OFF_SCHEMA) for call in calls]
+    return calls
 
 
-FAULTS = frozendict(  # the first pattern found in "STATUS text" names the fault
-    credit=r"^402|insufficient_quota|spend limit|usage limits|credit balance|insufficient balance|余额不足|额度",
-    model=r"model_not_found|no available channel|无可用渠道|模型不存在|model[^.]{0,5}not.exist|unknown model"
-    r"|invalid model|^40[04] .*\bmodel\b.{0,80}(not found|not exist|not_found)",
+FAULT_CODES = frozendict(
+    insufficient_quota="credit",
+    model_not_found="model",
+    invalid_api_key="key",
+    context_length_exceeded="overflow",
+    exceed_context_size_error="overflow",
+)
+FAULT_WORDS = frozendict(  # the first pattern found in "STATUS text" names the fault
+    credit=r"^402|insufficient_quota|spend limit|usage limits|credit balance|insufficient balance"
+    r"|余额不足|额度",
+    model=r"model_not_found|no available channel|无可用渠道|模型不存在|model[^.]{0,5}not.exist"
+    r"|unknown model|invalid model|^40[04] .*\bmodel\b.{0,80}(not found|not exist|not_found)",
     key=r"^401|^403 .*(key|token|auth)|^400 .*api.key",
     busy=r"^429",
-    overflow=r"prompt (is )?too long|context.length|context.window|context.size|maximum number of tokens"
-    r"|range of input length|model token limit|^413",
+    overflow=r"prompt (is )?too long|context.length|context.window|context.size"
+    r"|maximum number of tokens|range of input length|model token limit|^413",
     responses=r"function tools with reasoning_effort|only supported in v1/responses",
     output=r"^4.*max_(completion_|output_)?tokens",
     thinking=r"^4.*(signature|different conversation|encrypted|thinking.? block|type 'reasoning')",
     images=r"^(4..|500) .*(image|\bvision|multimodal)",
     tools=r"not support tools",
-    address=r"^(40[45]|3\d\d)|^(200|40\d) an HTML page",
-    unreachable=r"connection failed.*(refused|resolution|not known|getaddrinfo|nodename|unreachable|certificate"
-    r"|10061)",
+    address=r"^(40[45]|3\d\d)",
     passing=r"^(0|408|409|5\d\d) ",
 )
+UNREACHABLE = r"(?i)refused|resolution|not known|getaddrinfo|nodename|unreachable|certificate|10061"
 ADVICE = frozendict({
     "credit": "{provider} reports no credit left ({text}); add credit, or switch with /model.",
     "model": "{provider} does not serve the model {model} ({text}); pick another with /model or --model.",
@@ -1957,49 +2172,82 @@ OPTIONAL_FIELDS = ("stream_options", "cache_control", "prompt_cache_key", "outpu
                    "reasoning_content", "summary", "thinking", "reasoning", "response_format")  # fmt: skip
 RETRIES = frozendict(busy=6, passing=6, unreachable=2)
 MAX_RETRY_WAIT = 120
+MAX_REPAIRS = 6
+SET_UP_FAULTS = ("key", "model", "address", "tools")
 
 
 def fault_of(error: WireError) -> str:
-    text = f"{error.status} {error}"
-    return next((name for name, pattern in FAULTS.items() if re.search(pattern, text, re.IGNORECASE | re.DOTALL)), "")
+    """What kind of failure it is: by its code where that tells, and else by status and wording."""
+    if error.code in FAULT_CODES:
+        return FAULT_CODES[error.code]
+    if error.code == "connection":
+        return "unreachable" if re.search(UNREACHABLE, error.text) else "passing"
+    if error.code == "html" and error.status in (200, 400, 403, 406, 407):
+        return "address"
+    for name, pattern in FAULT_WORDS.items():
+        if re.search(pattern, f"{error.status} {error.text}", re.IGNORECASE | re.DOTALL):
+            return name
+    return ""
 
 
 def explain(error: WireError, provider: Provider, model_id: str = "") -> str:
     """One sentence with the cause and the fix."""
-    text = one_line(str(error), 300).rstrip(".")
-    if fault_of(error) == "key" and not provider.key:
-        return f"{provider.name} needs a key ({text}); put {provider.usual_prefix}_API_KEY beside its base URL."
-    wait = f", and asks to wait {error.retry_after:.0f} s" if error.retry_after > MAX_RETRY_WAIT else ""
-    return ADVICE.get(fault_of(error), ADVICE[""]).format(
-        provider=provider.name, prefix=provider.usual_prefix, url=provider.base_url,
-        model=model_id, status=error.status, text=text,
-        status_and_text=f"HTTP {error.status}: {text}{wait}" if error.status else text,
-    )  # fmt: skip
+    fault = fault_of(error)
+    text = one_line(error.text, 300).rstrip(".")
+    if fault == "key" and not provider.key:
+        fix = f"put {provider.usual_prefix}_API_KEY beside its base URL"
+        return f"{provider.name} needs a key ({text}); {fix}."
+    status_and_text = f"HTTP {error.status}: {text}" if error.status else text
+    if error.retry_after > MAX_RETRY_WAIT:
+        status_and_text += f", and asks to wait {error.retry_after:.0f} s"
+    return ADVICE.get(fault, ADVICE[""]).format(
+        provider=provider.name,
+        prefix=provider.usual_prefix,
+        url=provider.base_url,
+        model=model_id,
+        status=error.status,
+        text=text,
+        status_and_text=status_and_text,
+    )
 
 
 def adapt(model: Model, error: WireError, body: Json) -> bool:
     """Learn from a refusal what this server takes. False if there was nothing to learn."""
-    fault, text = fault_of(error), str(error)
-    asked = next((body[key] for key in ("max_tokens", "max_completion_tokens", "max_output_tokens") if key in body), 0)
-    if fault == "tools" and model.local and not model.guided:
-        model.guided = True
-    elif fault == "responses" and model.wire == "chat":
+    fault = fault_of(error)
+    if fault == "responses" and model.wire == "chat":
         model.wire = "responses"
-    elif fault == "output" and "max_tokens" in body and "max_completion_tokens" in text and model.wire == "chat":
+        return True
+    if fault == "output" and adapt_output(model, error, body):
+        return True
+    return error.status in (400, 422) and adapt_fields(model, error, body)
+
+
+def adapt_output(model: Model, error: WireError, body: Json) -> bool:
+    """Use the other name for the limit on a reply, or else a lower limit."""
+    if model.wire == "chat" and "max_tokens" in body and "max_completion_tokens" in error.text:
         model.quirks = replace(model.quirks, thinks="openai")
-    elif fault == "output" and asked > 1024:
-        stated = [int(number) for number in re.findall(r"\b\d{3,6}\b", text) if 512 <= int(number) < asked]
-        model.quirks = replace(model.quirks, output=max(stated, default=asked // 2))
-    elif error.status in (400, 422):
-        named = [name for name in OPTIONAL_FIELDS if re.search(rf"\b{name}\b", text) and without(body, {name}) != body]
-        if "reasoning_content" in text and not named and not model.quirks.wants_reasoning:
-            model.quirks = replace(model.quirks, wants_reasoning=True)
-            return True
-        model.refused.update(named[:1])
-        return bool(named)
-    else:
+        return True
+    asked = max(body.get(f"max_{kind}tokens", 0) for kind in ("", "completion_", "output_"))
+    if asked <= 1024:
         return False
+    numbers = map(int, re.findall(r"\b\d{3,6}\b", error.text))
+    stated = [number for number in numbers if 512 <= number < asked]
+    model.quirks = replace(model.quirks, output=max(stated, default=asked // 2))
     return True
+
+
+def adapt_fields(model: Model, error: WireError, body: Json) -> bool:
+    """Leave out the optional field that the error names, or add the one that it misses."""
+    sent = [name for name in OPTIONAL_FIELDS if without(body, {name}) != body]
+    named = [name for name in sent if name == error.parameter]
+    named += [name for name in sent if re.search(rf"\b{name}\b", error.text)]
+    if named:
+        model.refused.add(named[0])
+        return True
+    if "reasoning_content" in error.text and not model.quirks.wants_reasoning:
+        model.quirks = replace(model.quirks, wants_reasoning=True)
+        return True
+    return False
 
 
 def back_off(error: WireError, attempt: int, first_wait: float, emit: Emit) -> bool:
@@ -2008,7 +2256,7 @@ def back_off(error: WireError, attempt: int, first_wait: float, emit: Emit) -> b
         return False
     seconds = max(error.retry_after, first_wait * 2**attempt * (0.75 + os.urandom(1)[0] / 1024))
     emit(Retrying(one_line(f"HTTP {error.status}: {error}" if error.status else str(error), 200), seconds))
-    time.sleep(seconds)
+    pause(seconds)
     return True
 
 
@@ -2423,6 +2671,7 @@ OUTPUT_NAMES = frozenset(  # where builds and installers usually write; for undo
     "node_modules .venv venv site-packages __pycache__ .mypy_cache .ruff_cache .pytest_cache .tox .gradle .next .nuxt "
     ".svelte-kit .turbo .dart_tool .build _build build dist target obj".split()
 )
+UNWALKED = OUTPUT_NAMES | {".git"}
 OUTPUT_MARKERS = frozenset(  # what tools leave in a folder that they can make again
     "CACHEDIR.TAG pyvenv.cfg conda-meta CMakeCache.txt .package-lock.json .modules.yaml .yarn-integrity".split()
 )
@@ -2435,7 +2684,7 @@ type Status = tuple[int, int, int, int]
 status_fields = operator.attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
-def walk(root: Path, skipped: frozenset[str] = OUTPUT_NAMES | {".git"}) -> Iterator[tuple[str, os.stat_result]]:
+def walk(root: Path, skipped: frozenset[str] = UNWALKED) -> Iterator[tuple[str, os.stat_result]]:
     """Everything below `root`, by relative name, without following links or entering the skipped folders."""
     pending = [""]
     while pending:
@@ -3420,8 +3669,12 @@ MAX_COMMAND_BYTES = 100_000
 
 
 @functools.cache
-def bash_parser() -> Any:
-    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
+def bash_language() -> Any:
+    return tree_sitter.Language(tree_sitter_bash.language())
+
+
+def parse_bash(command: str) -> Any:
+    return tree_sitter.Parser(bash_language()).parse(command.encode("utf-8", "replace")).root_node
 
 
 def word_of(node: Any) -> str:
@@ -3437,7 +3690,7 @@ def program_of(word: str) -> str:
 
 def simple_commands(command: str, depth: int = 0) -> Iterator[list[str]]:
     """The words of each command in a script, also of those inside substitutions, wrappers and `bash -c`."""
-    pending = [bash_parser().parse(command.encode("utf-8", "replace")).root_node]
+    pending = [parse_bash(command)]
     while pending:
         node = pending.pop()
         pending += reversed(node.named_children)
@@ -3489,7 +3742,7 @@ def danger_of(words: list[str]) -> str:
 
 def rule_for(command: str) -> str:
     """The program and subcommand that an approval may remember. A chained or open-ended command has none."""
-    tree = str(bash_parser().parse(command.encode("utf-8", "replace")).root_node)
+    tree = str(parse_bash(command))
     plain = r"\(program \(command name: \(command_name \(word\)\)( argument: [()\w ]+)*\)\)"
     if not re.fullmatch(plain, tree) or re.search("substitution|expansion", tree) or command.rstrip().endswith("&"):
         return ""
@@ -3550,6 +3803,12 @@ class TurnChanges:
         self.command: contextlib.ExitStack | None = None  # open while anything in the workdir may be changing
         self.latest: Json = {}  # what the last command changed
         self.background = False  # whether a command may have left a process running
+
+    def scan_ahead(self) -> None:
+        """Spare the first turn its long scan. Once a turn has begun, this could hide its changes."""
+        with self.store.lock:
+            if not self.ready:
+                self.snapshots.scan("start")
 
     def begin(self, turn_id: float) -> None:
         """Take the snapshot while the model thinks. Tools wait for it."""
@@ -3797,19 +4056,19 @@ class Approvals:
         return rule in self.settings.flags.allow or rule in (self.settings.recall(self.settings.folder_id) or [])
 
     def approve(self, question: Question) -> None:
-        """Return if the person allows it, and raise if not."""
+        """Return if the person allows it, and raise Refusal if not."""
         by_flag = question.flag.removeprefix("--allow ") in self.settings.flags.allow
         if by_flag or (question.rule and self.allowed(question.rule)):
             return
         if not self.ask:
-            raise ToolError(
+            raise Refusal(
                 f"Refused: {question.title} needs the user's approval, and there is no terminal to ask in. "
                 f"They can allow it with {question.flag}. Carry on without it, or tell them."
             )
         with self.turn.paused():
             answer = self.ask(question)
         if not answer.allowed:
-            raise ToolError(f"The user refused: {answer.reason}" if answer.reason else "The user refused this.")
+            raise Refusal(f"The user refused: {answer.reason}" if answer.reason else "The user refused this.")
         if answer.always:
             self.remember(question.rule)
 
@@ -3826,8 +4085,13 @@ QUIET_COMMANDS = frozendict(
     PYTHONIOENCODING="utf-8",
 )  # fmt: skip
 CACHE_VARIABLES = ("PIP_CACHE_DIR", "UV_CACHE_DIR", "npm_config_cache", "YARN_CACHE_FOLDER", "GOCACHE", "CCACHE_DIR")
-STILL_RUNNING = "A background process is still running"
 OUR_VARIABLES = re.compile(r"(ANTHROPIC|OPENAI|LANGFUSE)_")
+
+
+class Ran(NamedTuple):
+    output: str
+    status: int | None  # None if its time ran out
+    lingers: bool  # whether a process that it started still holds its output open
 
 
 class Shells:
@@ -3905,50 +4169,59 @@ class Shells:
         self.running[access] = kind(sandbox, self.confinement(access), self.environment(access))
         return self.running[access]
 
-    def execute(self, command: str, seconds: float, access: Access) -> tuple[str, int | None]:
-        """Run a command to its end, its time limit or Ctrl-C. Returns its output, and its status if it ended."""
-        spill = self.workspace.scratch / "output" / f"{digest_of(command.encode('utf-8', 'replace'))[:8]}.txt"
+    def execute(self, command: str, seconds: float, access: Access, tokens: int) -> Ran:
+        """Run a command to its end, its time limit or Ctrl-C. Its output is cut to so many tokens."""
+        name = digest_of(command.encode("utf-8", "replace"))[:8]
+        spill = self.workspace.scratch / "output" / f"{name}.txt"
         spill.unlink(missing_ok=True)
         shell = self.shell(access)
-        job, status, shown = None, None, 0
-        deadline = time.monotonic() + seconds
+        job = None
         try:
             with uninterrupted():
                 job = shell.start(command, spill)
-            while status is None and time.monotonic() < deadline and shell.alive:
-                with contextlib.suppress(TimeoutError):
-                    status = wait_for(job.finished, 0.1)
-                if status is None and job.output.size > shown:
-                    lines = job.output.tail[-min(job.output.size - shown, 2000) :]
-                    shown = job.output.size
-                    self.workspace.emit(ToolOutput(self.workspace.secrets.mask(decode_output(lines))))
+            status = self.follow(job, shell, seconds)
         except KeyboardInterrupt:
-            if job:
-                job.kill()
-            raise KeyboardInterrupt(self.report(job.output, 0.05) if job else "") from None
+            if not job:
+                raise
+            job.kill()
+            raise KeyboardInterrupt(self.report(job.output, 0.05, tokens)) from None
         if status is None:
             job.kill()
             status = None if shell.alive else KILLED
-        return self.report(job.output, 0.25), status
+        output = self.report(job.output, 0.25, tokens)
+        return Ran(output, status, lingers=not job.output.reading.done())
 
-    def report(self, output: Capture, patience: float) -> str:
+    def follow(self, job: Job, shell: Shell, seconds: float) -> int | None:
+        """Show samples of a command's output until it ends. None if it has not, in so many seconds."""
+        deadline = time.monotonic() + seconds
+        shown = 0
+        while time.monotonic() < deadline and shell.alive:
+            with contextlib.suppress(TimeoutError):
+                return wait_for(job.finished, 0.1)
+            if unshown := job.output.size - shown:
+                shown += unshown
+                sample = decode_output(job.output.tail[-min(unshown, 2000) :])
+                self.workspace.emit(ToolOutput(self.workspace.secrets.mask(sample)))
+        return None
+
+    def report(self, output: Capture, patience: float, tokens: int) -> str:
         with contextlib.suppress(TimeoutError):  # a background child may hold the pipe open for good
             wait_for(output.reading, patience)
         whole = self.workspace.secrets.mask(output.text()).rstrip()
-        limit = min(characters_within(whole, self.workspace.output_tokens * 9 // 10), 2 * KEPT_BYTES - 4000)
+        limit = min(characters_within(whole, tokens * 9 // 10), 2 * KEPT_BYTES - 4000)
         text = clip(whole, limit, output.size - len(output.head))
         if not output.reading.done():
-            text += f"\n[{STILL_RUNNING}. Its output goes to {output.spill}]"
+            note = f"A background process is still running. Its output goes to {output.spill}"
         elif text != whole or output.size > len(output.head):
             part = "The first 16 MB are" if output.size > MAX_SPILL else "All of it is"
-            text += f"\n[The output was {output.size:,} bytes. {part} in {output.spill}: use read_file or grep.]"
+            note = f"The output was {output.size:,} bytes. {part} in {output.spill}: use read_file or grep."
         else:
             output.spill.unlink(missing_ok=True)
-            return str(text)
+            return text
         for old in sorted(output.spill.parent.iterdir(), key=os.path.getmtime)[:-MAX_SPILLS]:
             with contextlib.suppress(OSError):
                 old.unlink()
-        return str(text)
+        return f"{text}\n[{note}]"
 
     def close_all(self) -> None:
         while self.running:
@@ -4001,34 +4274,50 @@ def secret_files_below(top: Path, workdir: Path) -> Iterator[Path]:
         ]
 
 
+class Seen(NamedTuple):
+    """What the model knows of a file."""
+
+    signature: int
+    reached: float = 1  # the first line that it has not read; infinite once it has read all
+    step: int = -1  # of the call that read it, whose result the model sees only in the next step
+
+
 class Workspace:
     """The folder that tools work in, and which of its paths they may read and change."""
 
     def __init__(self, settings: Settings, emit: Emit) -> None:
-        self.settings, self.emit, self.workdir, self.flags = settings, emit, settings.workdir, settings.flags
-        self.read_only: bool = self.flags.read_only
-        self.roots = (self.workdir, *(folder.resolve() for folder in self.flags.add_dir))
+        self.settings = settings
+        self.emit = emit
+        self.workdir = settings.workdir
+        self.read_only: bool = settings.flags.read_only
+        self.roots = (self.workdir, *(folder.resolve() for folder in settings.flags.add_dir))
+        top = repository_root(self.workdir) or self.workdir
+        self.above = [folder for folder in self.workdir.parents if folder.is_relative_to(top)]
         self.scratch = make_scratch(self.roots)
         self.private = private_paths(settings)
-        store = settings.data_folder / "snapshots" / f"{settings.folder_id}.sqlite"
-        self.snapshots = Snapshots(self.workdir, store, [*self.private, self.scratch])
+        self.seen: dict[Path, Seen] = {}
+
         self.secrets = Secrets()
-        for source in settings.sources:
-            self.secrets.learn(source.values)
-        self.safety_copy: SafetyCopy | None = None
-        self.seen: dict[Path, tuple[int, float]] = {}  # a file's signature when read, and up to which line
-        self.urls: set[str] = set()  # from the person or a search, so they cannot be carrying data out
-        self.just_read: set[Path] = set()  # in this same reply, so the model has yet to see them
-        self.cautious = False  # for a small model, which ignores a warning: a write that does damage is refused
-        self.output_tokens = 8000  # the most that one result may take
-        self.turn = TurnChanges(self.snapshots, emit, self.watch, self.find_protected)
-        self.approvals = Approvals(settings, self.turn)
-        root = repository_root(self.workdir) or self.workdir
-        self.above = [folder for folder in self.workdir.parents if folder.is_relative_to(root)]
         self.searched: dict[Path, list[Path]] = {}
         self.learned: dict[Path, int] = {}  # each secret file's signature when it was read
+        self.configure(settings)
+
+        store = settings.data_folder / "snapshots" / f"{settings.folder_id}.sqlite"
+        self.snapshots = Snapshots(self.workdir, store, [*self.private, self.scratch])
+        self.safety_copy: SafetyCopy | None = None
+        self.turn = TurnChanges(self.snapshots, emit, self.watch, self.find_protected)
+        self.approvals = Approvals(settings, self.turn)
         self.find_protected(search=False)
         self.shells = Shells(self)
+
+    @property
+    def flags(self) -> argparse.Namespace:
+        return self.settings.flags
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        for source in settings.sources:
+            self.secrets.learn(source.values)
 
     def warn(self, text: str) -> None:
         self.emit(Notice(text, warning=True))
@@ -4080,7 +4369,7 @@ class Workspace:
         self.env_files = [path for path in secret_files if is_env_file(path.name)]
         others = [path for path in secret_files if not is_env_file(path.name)]
         self.learn_secrets([*self.env_files, *others[:MAX_SECRET_FILES]])
-        ours = [AGENT_FILE, Path(sys.prefix).resolve(), *(path for path in self.private if path.is_file())]
+        ours = [AGENT_FILE, BUNDLED, Path(sys.prefix).resolve(), *filter(Path.is_file, self.private)]
         ours = [path for path in ours if any(root in path.parents for root in self.roots)]
         named = (path for path in found if path.name in (".git", ".onefold"))
         self.protected = sorted({*named, *self.env_files, self.workdir / ".env", *ours})
@@ -4108,24 +4397,33 @@ class Workspace:
             private = self.scratch / real.relative_to("/")  # under bubblewrap, this is the /tmp that commands see
             real = private.resolve() if private.is_file() else real
         if not any(real.is_relative_to(root) for root in (*self.roots, self.scratch / "tmp", self.scratch / "output")):
-            raise ToolError(f"{path} is outside the workdir. Use a relative path, or ask the user for --add-dir.")
+            raise Refusal(f"{path} is outside the workdir. Use a relative path, or ask the user for --add-dir.")
         if (is_env_file(real.name) and real.is_file()) or any(map(real.is_relative_to, (*self.private, *self.hidden))):
-            raise ToolError(f"{path} holds secrets and is protected. Ask the user for what you need from it.")
+            raise Refusal(f"{path} holds secrets and is protected. Ask the user for what you need from it.")
         return real
 
     def is_protected(self, path: Path) -> bool:
         parts = {part.lower() for part in self.snapshots.name_of(path).split("/")}
         if parts & {".git", ".onefold"} or is_env_file(path.name):
             return True
-        return any(map(path.is_relative_to, self.enforced))
+        return any(map(path.is_relative_to, (*self.enforced, BUNDLED)))
 
     def has_seen(self, path: Path) -> bool:
         """Whether the model has read this file, or a part of it, since it last changed."""
-        return path in self.seen and self.seen[path][0] == signature(path.stat())
+        return path in self.seen and self.seen[path].signature == signature(path.stat())
 
     def check_writable(self) -> None:
         if self.read_only:
-            raise ToolError("This is read-only mode (--read-only or /plan). Describe the change instead of making it.")
+            raise Refusal("This is read-only mode (--read-only or /plan). Describe the change instead of making it.")
+
+    def safe_path(self, path: str, write: bool) -> Path:
+        real = self.resolve(path)
+        if self.is_protected(real):
+            raise Refusal(f"{path} is protected.")
+        if write:
+            self.check_writable()
+            self.turn.keep(real)
+        return real
 
     def write(self, path: Path, data: bytes, preview: str) -> None:
         if protected := self.is_protected(path):
@@ -4215,1309 +4513,239 @@ class Workspace:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-workspace: Workspace  # the one that tools and plug-ins use; `Agent` sets it
-
-
-def safe_path(path: str, write: bool = False) -> Path:
-    """The real location of a path, if it is inside the workdir and is not protected. Raises ToolError if not."""
-    real = workspace.resolve(path)
-    if workspace.is_protected(real):
-        raise ToolError(f"{path} is protected.")
-    if write:
-        workspace.check_writable()
-        workspace.turn.keep(real)
-    return real
-
-
 # --- Running a command
 
 ERASES_BLOBS = re.compile(r"\bgit\b.*\b(prune|filter-)|\b(rm|rd)\b.* [\"']?(\S*\.git\b|\.+/?(\s|$)|\.\S*\*|\$|/)")
 IN_BACKGROUND = re.compile(r"(?<![&>|<])&(?![&>\w])|\b(nohup|setsid)\b")
-SANDBOX_HINTS = frozendict({
-    r"Network is unreachable|name resolution|resolve host|Name or service not known|EAI_AGAIN|ENOTFOUND|ENETUNREACH"
-    r"|NewConnectionError|Connection refused|(Couldn't|Failed to) connect|dns error|No matching distribution"
-    r"|ECONNREFUSED":
-        'The sandbox has no network. If the command needs it, call bash again with access="network" to ask the user.',
-    r"Read-only file system|Permission denied|Operation not permitted|EROFS|EACCES|resource busy|out of pty devices":
-        'The sandbox may have blocked this: it protects .git, .env and all outside the workdir and $TMPDIR. '
-        'If the task needs it, call bash again with access="outside" to ask the user.',
-})  # fmt: skip
+NO_NETWORK = re.compile(
+    r"Network is unreachable|name resolution|resolve host|Name or service not known|EAI_AGAIN"
+    r"|ENOTFOUND|ENETUNREACH|NewConnectionError|Connection refused|(Couldn't|Failed to) connect"
+    r"|dns error|No matching distribution|ECONNREFUSED"
+)
+NO_ACCESS = re.compile(
+    r"Read-only file system|Permission denied|Operation not permitted|EROFS|EACCES|resource busy"
+    r"|out of pty devices"
+)
+ASK_FOR_NETWORK = (
+    'The sandbox has no network. If the command needs it, call bash again with access="network" to ask the user.'
+)
+ASK_FOR_OUTSIDE = (
+    "The sandbox may have blocked this: it protects .git, .env and all outside the workdir and $TMPDIR. "
+    'If the task needs it, call bash again with access="outside" to ask the user.'
+)
 
 
-def lost_by_deleting(folder: Path, targets: list[str]) -> str:
-    """Why deleting these needs asking: undo could not bring them back, or git does not know them."""
-    snapshots = workspace.snapshots
-    names = set()
-    vital = [workspace.workdir, *(path for path in workspace.enforced if path.name == ".git" and path.exists())]
+class Step(NamedTuple):
+    """One simple command of a script."""
+
+    words: list[str]
+    folder: Path  # where it runs
+    operands: list[str]  # as paths
+
+    @property
+    def program(self) -> str:
+        return program_of(self.words[0])
+
+
+def steps_of(workspace: Workspace, command: str) -> Iterator[Step]:
+    if workspace.shells.name == "cmd.exe":
+        # Near enough to bash, once its paths, escapes and keywords are out of the way.
+        command = re.sub(r"(?i)\b(if|for)\b", "cmd", command.replace("\\", "/").replace("^", ""))
+    folder = workspace.workdir
+    for words in simple_commands(command):
+        operands = (word for word in words[1:] if not word.startswith("-"))
+        expanded = (Template(word).safe_substitute(HOME="~", PWD=folder) for word in operands)
+        paths = list(map(os.path.expanduser, expanded))
+        if program_of(words[0]) == "cd" and paths:
+            folder = folder / paths[-1]
+        yield Step(words, folder, paths)
+
+
+def deleted_paths(folder: Path, pattern: str) -> Iterator[Path]:
+    """What `rm` would remove. It follows a link only when the name ends in a slash."""
+    for match in glob.glob(pattern, root_dir=folder):
+        path = (folder / match).parent.resolve() / os.path.basename(match.rstrip("/"))
+        yield Path(os.path.normpath(path.resolve() if match.endswith("/") else path))
+
+
+def is_vital(workspace: Workspace, path: Path) -> bool:
+    """Whether it is or holds the workdir or a repository, or is part of one's history."""
+    repositories = (kept for kept in workspace.enforced if kept.name == ".git" and kept.exists())
+    if any(kept.is_relative_to(path) for kept in (workspace.workdir, *repositories)):
+        return True
+    return (path / ".git").exists() or ".git" in path.parts
+
+
+def lost_by_deleting(workspace: Workspace, folder: Path, targets: list[str]) -> str:
+    """Why deleting these needs asking, or "" if it does not."""
+    prefixes = set()
     for target in targets:
-        if (known := re.split(r"[$`{%]", target)[0]) != target:  # it could be anything, so everything counts
-            names.add("")
-            target = target if (folder / known).resolve().is_relative_to(workspace.workdir) else f"{known}*"
-        for match in glob.glob(target, root_dir=folder):
-            path = (folder / match).parent.resolve() / os.path.basename(match.rstrip("/"))
-            path = Path(os.path.normpath(path.resolve() if match.endswith("/") else path))
-            if any(kept.is_relative_to(path) for kept in vital) or (path / ".git").exists() or ".git" in path.parts:
+        known = re.split(r"[$`{%]", target)[0]
+        if known != target:  # the rest could be anything, so everything counts
+            prefixes.add("")
+            if not (folder / known).resolve().is_relative_to(workspace.workdir):
+                target = f"{known}*"
+        for path in deleted_paths(folder, target):
+            if is_vital(workspace, path):
                 return "deletes git history or the whole workdir"
             if path.is_relative_to(workspace.workdir):
-                names.add(f"{snapshots.name_of(path)}/")
-            elif not workspace.shells.sandbox or any(path.is_relative_to(root) for root in workspace.roots):
+                prefixes.add(f"{workspace.snapshots.name_of(path)}/")
+            elif not workspace.shells.sandbox or any(map(path.is_relative_to, workspace.roots)):
                 return "deletes files outside the workdir, which undo does not cover"
+    return lost_in_workdir(workspace, tuple(prefixes))
+
+
+def lost_in_workdir(workspace: Workspace, prefixes: tuple[str, ...]) -> str:
+    """Why deleting all below these needs asking: undo could not bring it back, or git ignores it."""
+    snapshots = workspace.snapshots
     workspace.turn.catch_up()
-    prefixes = tuple(names)
-    doomed = {
-        name: entry[1] for name, entry in snapshots.entries() if f"{name}/".startswith(prefixes) and entry[1] != ""
-    }
-    large = [name for name, digest in doomed.items() if digest and digest.startswith(LARGE)]
-    unlinked = (workspace.workdir / name for name in large if not snapshots.store.large.has(doomed[name]))
-    if (names and snapshots.too_many) or None in doomed.values() or not workspace.turn.protect(unlinked):
+    below = ((name, entry[1]) for name, entry in snapshots.entries() if f"{name}/".startswith(prefixes))
+    digests = {name: digest for name, digest in below if digest != ""}  # a folder's is empty
+    unreadable = None in digests.values()
+    large = [name for name, digest in digests.items() if digest and digest.startswith(LARGE)]
+    unkept = (workspace.workdir / name for name in large if not snapshots.store.large.has(digests[name]))
+    if (prefixes and snapshots.too_many) or unreadable or not workspace.turn.protect(unkept):
         return "deletes files that undo does not cover"
-    data = [name for name in doomed if not name.endswith(DISPOSABLE)] if "" not in names else []
+    data = [] if "" in prefixes else [name for name in digests if not name.endswith(DISPOSABLE)]
     return "deletes data that git ignores" if ignored_by_git(workspace.workdir, data) else ""
 
 
-def steps_of(command: str) -> Iterator[tuple[list[str], Path, list[str]]]:
-    """The words of each simple command, the folder that it runs in, and its operands as paths."""
-    folder = workspace.workdir
-    if (
-        workspace.shells.name == "cmd.exe"
-    ):  # near enough to bash once its paths, escapes and keywords are out of the way
-        command = re.sub(r"(?i)\b(if|for)\b", "cmd", command.replace("\\", "/").replace("^", ""))
-    for words in simple_commands(command):
-        operands = (Template(word).safe_substitute(HOME="~", PWD=folder) for word in words[1:] if word[:1] != "-")
-        paths = list(map(os.path.expanduser, operands))
-        if program_of(words[0]) == "cd" and paths:
-            folder = folder / paths[-1]
-        yield words, folder, paths
-
-
-def overwritten_by(program: str, folder: Path, operands: list[str]) -> Iterator[Path]:
+def overwritten_by(step: Step) -> Iterator[Path]:
     """The files that a command is known to write in place, or to refuse while they have a second link."""
-    if program in ("cp", "copy") and operands:
-        yield from (folder / operands[-1] / name for name in ("", *map(os.path.basename, operands[:-1])))
-    elif program == "dd":
-        yield from (folder / word.removeprefix("of=") for word in operands if word.startswith("of="))
-    elif program in OVERWRITERS:
-        yield from (folder / match for word in operands for match in glob.glob(word, root_dir=folder))
+    if step.program in ("cp", "copy") and step.operands:
+        *sources, target = step.operands
+        yield from (step.folder / target / name for name in ("", *map(os.path.basename, sources)))
+    elif step.program == "dd":
+        yield from (step.folder / word[3:] for word in step.operands if word.startswith("of="))
+    elif step.program in OVERWRITERS:
+        for word in step.operands:
+            yield from (step.folder / match for match in glob.glob(word, root_dir=step.folder))
 
 
-def danger_of_command(command: str) -> str:
-    for words, folder, operands in steps_of(command):
-        program = program_of(words[0])
-        if program in ("read_file", "write_file", "edit_file"):  # `read_file a > a` would empty the file, then fail
-            raise ToolError(f"Not run: {program} is a tool, not a shell command. Call it as a tool.")
-        if program in EDITORS and len(operands) == len(words) - 1:  # it would wait for keys until its time is up
-            raise ToolError(f"Not run: {program} needs a terminal, and there is none. Change the file directly.")
-        if workspace.shells.name == "Git Bash" and program == ">" and [word.lower() for word in operands] == ["nul"]:
-            raise ToolError("The shell is Git Bash, where nul would become a file. Redirect to /dev/null.")
-        if finds := program == "find" and "-delete" in words:
-            operands = [f"{start}/$any" for start in operands[:1]]
-        deletes = finds or program in {"rm", "unlink", "shred", *WINDOWS_DELETES}
-        if reason := danger_of(words) or (deletes and lost_by_deleting(folder, operands or ["$any"])):
+def check_can_work(step: Step, shell: str) -> None:
+    """Raise for a command that would do harm or hang, and could do nothing else."""
+    program = step.program
+    if program in ("read_file", "write_file", "edit_file"):  # `read_file a > a` would empty the file
+        raise Refusal(f"Not run: {program} is a tool, not a shell command. Call it as a tool.")
+    has_options = len(step.operands) < len(step.words) - 1
+    if program in EDITORS and not has_options:
+        raise Refusal(f"Not run: {program} needs a terminal, and there is none. Change the file directly.")
+    if shell == "Git Bash" and program == ">" and list(map(str.lower, step.operands)) == ["nul"]:
+        raise Refusal("The shell is Git Bash, where nul would become a file. Redirect to /dev/null.")
+
+
+def deleted_by(step: Step) -> list[str]:
+    """Patterns for what it deletes. `$any` stands for what cannot be known."""
+    if step.program == "find" and "-delete" in step.words:
+        return [f"{step.operands[0]}/$any" if step.operands else "$any"]
+    if step.program in {"rm", "unlink", "shred", *WINDOWS_DELETES}:
+        return step.operands or ["$any"]
+    return []
+
+
+def danger_of_command(workspace: Workspace, command: str) -> str:
+    """Why the person must be asked first, or "" if there is no need."""
+    for step in steps_of(workspace, command):
+        check_can_work(step, workspace.shells.name)
+        if reason := danger_of(step.words):
             return reason
-        if not workspace.turn.protect(overwritten_by(program, folder, operands)):
+        targets = deleted_by(step)
+        if targets and (reason := lost_by_deleting(workspace, step.folder, targets)):
+            return reason
+        if not workspace.turn.protect(overwritten_by(step)):
             return "overwrites a file that is too large for undo to copy"
-        if words[:2] == ["git", "init"] and workspace.shells.sandbox:
+        if step.words[:2] == ["git", "init"] and workspace.shells.sandbox:
             return "creates a repository and its protected settings"
     return ""
 
 
-def clear_command(command: str, access: Access) -> tuple[Access, bool]:
+def clear_command(workspace: Workspace, command: str, access: Access) -> tuple[Access, bool]:
     """Ask for whatever the command needs. Returns where it may run, and whether the person saw it."""
-    if len(command.encode("utf-8", "replace")) > MAX_COMMAND_BYTES or "\0" in command or not command.strip():
+    size = len(command.encode("utf-8", "replace"))
+    if size > MAX_COMMAND_BYTES or "\0" in command or not command.strip():
         raise ToolError(f"A command needs 1 to {MAX_COMMAND_BYTES:,} bytes, and no NUL. Put long text in a file.")
-    workspace.secrets.unmask(command)
-    approvals, sandbox = workspace.approvals, workspace.shells.sandbox
+    workspace.secrets.unmask(command)  # raises if it holds a mask
+    approvals = workspace.approvals
+    sandbox = workspace.shells.sandbox
     if access == "outside" or (not sandbox and not approvals.ask):
         workspace.check_writable()
     if not sandbox:
         access = "outside"
     elif access == "network" and workspace.flags.allow_network:
         access = "sandbox"
-    free = access == "sandbox" or (workspace.flags.no_sandbox and not workspace.read_only)
+
     place = {"sandbox": "", "network": " with the network", "outside": " outside the sandbox"}[access]
-    if danger := danger_of_command(command):
-        if not approvals.allowed("destructive"):
-            approvals.approve(Question(f"a command{place} that {danger}", command, "--allow destructive"))
-            if approvals.ask:
-                return access, True
-    if not free:
+    danger = danger_of_command(workspace, command)
+    if danger and not approvals.allowed("destructive"):
+        approvals.approve(Question(f"a command{place} that {danger}", command, "--allow destructive"))
+        return access, True
+    if access != "sandbox" and (workspace.read_only or not workspace.flags.no_sandbox):
         rule = "" if danger or workspace.read_only else rule_for(command)
         flag = "--allow-network" if access == "network" else "--no-sandbox"
         approvals.approve(Question(f"running a command{place}", command, flag, rule and f"{access}: {rule}"))
     return access, access == "outside" or bool(danger)
 
 
-def stand_ins_copied(command: str) -> list[str]:
+def stand_ins_copied(workspace: Workspace, command: str) -> list[str]:
     """A hidden file that a command copies or packs is not the real one, though the command succeeds."""
     stand_in = digest_of(HIDDEN_FILE)
-    names = [name for name, (_, after) in workspace.turn.latest.items() if after and after[0] == stand_in]
-    if not names and workspace.hidden and workspace.shells.sandbox == "bubblewrap":
-        steps = [step for step in steps_of(command) if program_of(step[0][0]) in ("cp", "rsync", "tar", "zip", "7z")]
-        sources = [(folder / word).resolve() for _, folder, operands in steps for word in operands if word]
-        copied = (path for path in workspace.hidden if any(map(path.is_relative_to, sources)))
-        names = [f"any copy of {workspace.snapshots.name_of(path)}" for path in copied]
-    return names
+    changes = workspace.turn.latest.items()
+    names = [name for name, (_, after) in changes if after and after[0] == stand_in]
+    if names or not workspace.hidden or workspace.shells.sandbox != "bubblewrap":
+        return names
+    sources: list[Path] = []
+    for step in steps_of(workspace, command):
+        if step.program in ("cp", "rsync", "tar", "zip", "7z"):
+            sources += [(step.folder / word).resolve() for word in step.operands if word]
+    copied = (path for path in workspace.hidden if any(map(path.is_relative_to, sources)))
+    return [f"any copy of {workspace.snapshots.name_of(path)}" for path in copied]
 
 
-def run_bash(command: str, timeout: float = 120, access: Access = "sandbox") -> str:
-    """Run a command in the sandbox and return its output. Raises ToolError, with the output, if it fails."""
-    access, approved = clear_command(command, access)
+def sandbox_notes(workspace: Workspace, command: str, access: Access, ran: Ran) -> Iterator[str]:
+    """How the sandbox may have changed a command's outcome."""
+    if copies := stand_ins_copied(workspace, command):
+        yield f"The sandbox hides secrets, so {first_few(copies, 5)} holds only a stand-in. Tell the user."
+    may_hide_a_failure = re.search(r"[|;&\n]", command)
+    if ran.status is None or not (ran.status or may_hide_a_failure):
+        return
+    if NO_NETWORK.search(ran.output[-4000:]):
+        if access != "network" and not workspace.flags.allow_network:
+            yield ASK_FOR_NETWORK
+    elif NO_ACCESS.search(ran.output[-4000:]):
+        yield "This is read-only mode." if workspace.read_only else ASK_FOR_OUTSIDE
+
+
+def run_command(workspace: Workspace, command: str, timeout: float, access: Access, tokens: int) -> str:
+    """Approve it, run it under undo's eye, and check the protected paths."""
+    access, approved = clear_command(workspace, command, access)
     try:
         with workspace.turn.watching():
             if approved and ERASES_BLOBS.search(command):
                 workspace.snapshots.copy_unheld(set)
-            output, status = workspace.shells.execute(command, timeout, access)
-        workspace.turn.background |= bool(IN_BACKGROUND.search(command)) or STILL_RUNNING in output[-300:]
+            ran = workspace.shells.execute(command, timeout, access, tokens)
+        workspace.turn.background |= ran.lingers or bool(IN_BACKGROUND.search(command))
     except KeyboardInterrupt as interrupt:
         workspace.check_protected(str(interrupt))
         raise
     if approved:
         workspace.watch()
     else:
-        workspace.check_protected(output)
-    if access != "outside" and (copies := stand_ins_copied(command)):
-        output += f"\n[The sandbox hides secrets, so {first_few(copies, 5)} holds only a stand-in. Tell the user.]"
-        output = output.lstrip("\n")
-    if status is None:
-        raise ToolError(
-            f"{output}\n[Timed out after {timeout:g} s, and its processes were ended. "
-            "Raise timeout, or start it in the background.]".lstrip()
-        )
-    if access != "outside" and (status or re.search(r"[|;&\n]", command)):
-        hint = next((hint for pattern, hint in SANDBOX_HINTS.items() if re.search(pattern, output[-4000:])), "")
-        if hint and not ("network" in hint and (access == "network" or workspace.flags.allow_network)):
-            output += "\n[This is read-only mode.]" if workspace.read_only and "outside" in hint else f"\n[{hint}]"
-    if status:
-        raise ToolError(f"{output}\n[exit status {status}]".lstrip())
-    return output
+        workspace.check_protected(ran.output)
+
+    notes = [] if access == "outside" else list(sandbox_notes(workspace, command, access, ran))
+    if ran.status is None:
+        advice = "Raise timeout, or start it in the background."
+        notes.append(f"Timed out after {timeout:g} s, and its processes were ended. {advice}")
+    elif ran.status:
+        notes.append(f"exit status {ran.status}")
+    text = "\n".join(filter(None, [ran.output, *(f"[{note}]" for note in notes)]))
+    if ran.status != 0:
+        raise ToolError(text.lstrip())
+    return text
 
 
 # ======================================================================================================================
-# 9. Tools
-# ======================================================================================================================
-
-
-@dataclass
-class Tool:
-    name: str
-    description: str
-    function: Callable[..., object]
-    source: str = "built in"
-    timeout: float | None = None  # built-in tools keep their own time
-    writes: bool = True
-    schema: Json | None = None  # given only by MCP servers, which also do their own validation
-
-    @functools.cached_property
-    def validator(self) -> Any:
-        hints = get_type_hints(self.function, include_extras=True)
-        parameters = inspect.signature(self.function).parameters
-        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()):
-            raise UsageError("its arguments must be named, with no *args, **kwargs or /")
-        fields: Json = {  # under an alias, an argument may have any name, such as `schema` or `copy`
-            f"argument{number}": (
-                Annotated[hints.get(name, Any), pydantic.Field(alias=name)],
-                ... if parameter.default is parameter.empty else parameter.default,
-            )
-            for number, (name, parameter) in enumerate(parameters.items())
-        }
-        config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
-        return pydantic.create_model(self.name, __config__=config, **fields)
-
-    @functools.cached_property
-    def specification(self) -> Json:
-        schema = self.schema or self.validator.model_json_schema()
-        for part in () if self.schema else (schema, *schema["properties"].values()):
-            for noise in ("title", "additionalProperties" if part is schema else "default"):
-                part.pop(noise, None)
-        return {"name": self.name, "description": self.description, "parameters": schema}
-
-    def bind(self, arguments: Json) -> Json:
-        if self.schema:
-            return arguments
-        schema = self.specification["parameters"]
-        required = schema.get("required", ())
-        given = {name: value for name, value in arguments.items() if value is not None or name in required}
-        try:
-            checked = self.validator.model_validate(given)
-        except pydantic.ValidationError as error:
-            faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
-            raise ToolError(f"Bad arguments ({faults}). Call {self.name}({', '.join(schema['properties'])}).") from None
-        return dict(zip(schema["properties"], vars(checked).values(), strict=True))
-
-
-TOOL_HANDLERS: dict[str, Tool] = {}
-
-
-def register(new: Tool) -> None:
-    if new.name in TOOL_HANDLERS:
-        raise UsageError(f"the tool name {new.name} is already taken ({TOOL_HANDLERS[new.name].source})")
-    if not re.fullmatch(r"[\w-]{1,64}", new.name, re.ASCII):
-        raise UsageError(f"the tool name {new.name} must be 1 to 64 ASCII letters, digits or underscores")
-    TOOL_HANDLERS[new.name] = new
-
-
-@overload
-def tool[Function: Callable[..., object]](function: Function) -> Function: ...
-@overload
-def tool[Function: Callable[..., object]](
-    *, timeout: float = ..., writes: bool = ...
-) -> Callable[[Function], Function]: ...
-def tool(function: Callable[..., object] | None = None, *, timeout: float = 120, writes: bool = True) -> Any:
-    """Make a typed function a tool, as `@tool` or `@tool(timeout=600)`. The model reads its docstring.
-
-    `writes=False` promises that it changes nothing, which lets it run in read-only mode.
-    """
-    if function is None:
-        return functools.partial(tool, timeout=timeout, writes=writes)
-    if not (description := " ".join((function.__doc__ or "").split())):
-        raise UsageError(f"the tool {function.__name__} needs a docstring, which tells the model when to use it")
-    if function.__module__ == __name__:
-        register(Tool(function.__name__, description, function, writes=writes))
-    else:
-        source = inspect.getfile(inspect.unwrap(function))
-        register(Tool(function.__name__, description, function, source, timeout, writes))
-    return function
-
-
-def run_with_timeout(handler: Tool, arguments: Json) -> object:
-    """A plug-in runs on the main thread, where its time limit and Ctrl-C can really stop it."""
-    expired = threading.Event()
-
-    def expire() -> None:
-        expired.set()
-        interrupt_main_thread()
-
-    timer = threading.Timer(handler.timeout or 0, expire)
-    timer.daemon = True
-    try:
-        timer.start()
-        try:
-            with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer
-                value = handler.function(**arguments)
-                if inspect.iscoroutine(value):
-                    return asyncio.run(value)
-                return value
-        finally:
-            timer.cancel()
-    except KeyboardInterrupt:
-        if expired.is_set():
-            raise ToolError(f"{handler.name} timed out after {handler.timeout:g} s.") from None
-        raise
-    except Terminated:
-        raise
-    except SystemExit as error:
-        raise ToolError(f"{handler.name} exited with {error.code}.") from None
-
-
-def dispatch(call: Call) -> ToolResult:
-    """Run one call. Whatever goes wrong becomes a result that the model can act on."""
-    try:
-        if not (handler := TOOL_HANDLERS.get(call.name)):
-            raise ToolError(f"Unknown tool {call.name}. Use one of: {', '.join(TOOL_HANDLERS)}.")
-        if call.problem:
-            raise ToolError(call.problem)
-        arguments = handler.bind(call.arguments)
-        if handler.timeout and handler.writes:
-            workspace.check_writable()
-        unknown = handler.writes and handler.source != "built in"  # our own tools say what they change
-        with (
-            workspace.turn.running_tool(handler.writes),
-            workspace.turn.watching() if unknown else contextlib.nullcontext(),
-        ):
-            value = run_with_timeout(handler, arguments) if handler.timeout else handler.function(**arguments)
-        if not isinstance(value, str | ToolResult | None):
-            value = json.dumps(value, ensure_ascii=False, default=str)
-        result = value if isinstance(value, ToolResult) else ToolResult(text=value or "")
-    except Stop:
-        raise
-    except Exception as error:
-        result = ToolResult(text=cause(error), error=True)
-    text, diff = workspace.secrets.mask([result.text, result.diff])
-    text = clip(text, characters_within(text, workspace.output_tokens)) if text.strip() else "(no output)"
-    return ToolResult(call.id, call.name, text, result.error, result.image, diff)
-
-
-# --- The shell and files
-
-MAX_TIMEOUT, MAX_EDIT, MAX_IMAGE, MAX_LINE, PAGE_LINES = 86400, 256 * MB, 3_750_000, 4000, 2000
-DEFINITION = re.compile(r"(?m)^[\w ]*?\b(?:def|class|function|func|fn) (\w+)")
-MARKED_CODECS = frozendict({"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"})
-DECLARED_ENCODING = re.compile(rb"""(?:\A(?:.*\n)?#.*coding|<\?xml .*encoding|<meta .*charset)[:=] *["']?([\w-]+)""")
-IMAGE_STARTS = frozendict(
-    {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
-)
-
-
-@tool
-def bash(command: str, timeout: float = 120, access: Access = "sandbox") -> str:
-    """Run a shell command in the workdir, to test, search (grep -rn), move files or use git. No stdin; cd does not
-    carry over. timeout is in seconds (120). End with & to keep a server running. Set access only after the sandbox
-    has blocked the command: it asks the user."""
-    if not 0 < timeout <= MAX_TIMEOUT:
-        raise ToolError(f"timeout is in seconds, from 1 to {MAX_TIMEOUT}.")
-    return run_bash(command, timeout, access)
-
-
-@tool(writes=False)
-def read_file(path: str, offset: int = 1, limit: int = PAGE_LINES, encoding: str = "") -> ToolResult:
-    """Read a text file or image, or list a folder. Give offset (a line, from 1) and limit only for long files."""
-    real, offset = existing_path(path), max(offset, 1)
-    if limit < 1:
-        raise ToolError("limit must be 1 or more.")
-    if workspace.cautious:  # a small model asks for one line, and takes it for the whole file
-        limit = max(limit, 50)
-    if real.is_dir():
-        names = sorted(entry.name + ("/\n" if entry.is_dir() else "\n") for entry in os.scandir(real))
-        return ToolResult(text=page_of(iter(names[offset - 1 :]), offset, limit)[0] or "(empty folder)")
-    status = regular_file(real, path)
-    with real.open("rb") as file:
-        head = file.read(MB) + file.readline(MB)
-    if kind := next((kind for start, kind in IMAGE_STARTS.items() if re.match(start, head)), None):
-        if status.st_size > MAX_IMAGE:
-            raise ToolError(f"{path} is an image of {status.st_size:,} bytes, over the {MAX_IMAGE:,} limit. Shrink it.")
-        image = f"data:image/{kind};base64,{base64.b64encode(real.read_bytes()).decode()}"
-        return ToolResult(text=f"{path}: a {kind} image.", image=image)
-    if offset > 1 and b"PRIVATE KEY" in head:  # the middle of a key has no shape
-        workspace.secrets.mask(decode(head))
-    read_as = text_encoding(head, path, status.st_size, encoding)
-    page, following = page_in(real, read_as.codec, offset, limit)
-    if "\ufffd" in page and head.isascii() and not encoding:  # the text that is not ASCII starts further on
-        read_as = encoding_of(page_in(real, "latin-1", offset, limit)[0].encode("latin-1", "replace"))
-        page, following = page_in(real, read_as.codec, offset, limit)
-    if not page and offset > 1:
-        raise ToolError(f"{path} has fewer than {offset} lines.")
-    known, reached = workspace.seen.get(real, (0, 1))
-    reached = reached if known == signature(status) else 1
-    whole_lines = offset <= reached and "[... line cut" not in page
-    workspace.seen[real] = (signature(status), max(reached, following) if whole_lines else reached)
-    if reached < math.inf:
-        workspace.just_read.add(real)
-    if read_as.guessed and not page.isascii():
-        page += f"{read_as.note[:-1]} If it looks wrong, read it with another encoding.]"
-    return ToolResult(text=page or "(empty file)")
-
-
-def twins_of(real: Path) -> list[Path]:
-    """For a path that does not exist, those that look the same. Models put spaces into Chinese names."""
-    folder = next(parent for parent in real.parents if parent.exists())
-    first, *rest = real.relative_to(folder).parts
-    wanted = as_seen(first)
-    return [Path(folder, name, *rest) for name in os.listdir(folder) if as_seen(name) == wanted]
-
-
-def existing_path(path: str) -> Path:
-    """Where the path leads or, if nothing is there, the one that looks the same."""
-    real = workspace.resolve(path)
-    with contextlib.suppress(OSError):
-        if not real.exists() and len(twins := twins_of(real)) == 1 and twins[0].exists():
-            return workspace.resolve(str(twins[0]))
-    return real
-
-
-def regular_file(real: Path, path: str) -> os.stat_result:
-    if not real.exists():
-        names = [name for name, _ in workspace.snapshots.entries() if name.rpartition("/")[2] == real.name][:3]
-        if not names and (folder := next(parent for parent in real.parents if parent.exists())).is_dir():
-            near = close_matches(real.relative_to(folder).parts[0], os.listdir(folder)[:5000], 3)
-            names = [workspace.snapshots.name_of(folder / name) for name in near]
-        advice = f"Did you mean {' or '.join(names)}?" if names else "List its folder, or create it with write_file."
-        raise ToolError(f"{path} does not exist. {advice}{mind_lookalikes(path + ''.join(names))}")
-    if not stat.S_ISREG((status := real.stat()).st_mode):
-        raise ToolError(f"{path} is {'a folder' if real.is_dir() else 'a pipe, socket or device'}, not a regular file.")
-    return status
-
-
-def mind_lookalikes(text: str) -> str:
-    return f" Mind these characters: {names}." if (names := lookalikes(text)) else ""
-
-
-def codec_named(name: str) -> tuple[str, str]:
-    """The codec that the model names, and the byte order mark that the name implies."""
-    try:
-        codec = codecs.lookup(name).name
-        "a".encode(codec).decode(codec, "replace")  # base64 and its like are codecs too
-    except LookupError, ValueError:
-        raise ToolError(f"{name} is no encoding. Give a name such as utf-8, gbk, big5, cp932 or cp1252.") from None
-    return (MARKED_CODECS[codec], "\ufeff") if codec in MARKED_CODECS else (codec, "")
-
-
-def text_encoding(data: bytes, path: str, size: int, named: str = "") -> Encoding:
-    if data.startswith(tuple(BYTE_ORDER_MARKS)):
-        return encoding_of(data)
-    codec = codec_named(named)[0] if named else ""
-    if b"\0" in data[:8192] and not codec.startswith(("utf-16", "utf-32")):
-        raise ToolError(
-            f"{path} is a binary file of {size:,} bytes. Use a program that knows its format or, if it is UTF-16 "
-            "with no byte order mark, give that encoding."
-        )
-    if codec and not fits(data, codec):
-        raise ToolError(f"{path} is not {named}. It may be {encoding_of(data).codec}.")
-    if codec:
-        return Encoding(codec)
-    if data.isascii() and (declared := DECLARED_ENCODING.search(data[:1024])):
-        with contextlib.suppress(ToolError):
-            codec = codec_named(declared[1].decode())[0]
-            return Encoding() if codec.startswith("utf") else Encoding(codec, guessed=True)
-    return encoding_of(data)
-
-
-def page_in(real: Path, codec: str, offset: int, limit: int) -> tuple[str, float]:
-    with real.open(encoding=codec, errors="replace") as text:
-        page, following = page_of(lines_from(text, offset), offset, limit)
-    return page.removeprefix("\ufeff") if offset == 1 else page, following
-
-
-def lines_from(file: TextIO, first: int) -> Iterator[str]:
-    """The lines from `first` on, in flat memory however long the file or a line is."""
-    skip, rest = first - 1, ""
-    while skip and (block := file.read(MB)):
-        count = block.count("\n")
-        skip, rest = (0, block.split("\n", skip)[-1]) if count >= skip else (skip - count, "")
-    *lines, start = rest.split("\n")
-    yield from (f"{line}\n" for line in lines)
-    while line := start + file.readline(MB):
-        start, piece = "", line
-        yield line
-        while piece and not piece.endswith("\n"):
-            piece = file.readline(MB)
-
-
-def page_of(lines: Iterator[str], first: int, limit: int) -> tuple[str, float]:
-    """As many lines as fit in one result, and the number of the next line (infinite at the end)."""
-    page: list[str] = []
-    room, longest = workspace.output_tokens - 120, min(MAX_LINE, workspace.output_tokens // 2)
-    for raw in lines:
-        line = workspace.secrets.mask(raw[: 3 * longest]) if len(raw) > longest else raw  # a cut secret has no shape
-        if len(line) > longest or len(raw) > 3 * longest:
-            line = f"{line[:longest]} [... line cut; use bash for the rest]\n"
-        if len(page) == limit or (room := room - estimate_tokens(line)) < 0:
-            following = first + len(page)
-            return f"{''.join(page)}[Lines {first}-{following - 1}. Use offset={following} for more.]", following
-        page.append(line)
-    return "".join(page), math.inf
-
-
-type Span = tuple[int, int, str]  # the start and end of some text, and what replaces it
-
-
-@dataclass
-class TextFile:
-    """A file's bytes and their exact text. A byte order mark and undecodable bytes are kept, so nothing is lost."""
-
-    data: bytes = b""
-    codec: str = "utf-8"
-    guessed: bool = False
-
-    @classmethod
-    def load(cls, real: Path, path: str, encoding: str = "") -> TextFile:
-        if (size := regular_file(real, path).st_size) > MAX_EDIT:
-            raise ToolError(f"{path} is over {MAX_EDIT // MB} MB. Change it with a command such as sed.")
-        data = real.read_bytes()
-        return cls(data, *text_encoding(data, path, size, encoding))
-
-    @property
-    def errors(self) -> str:
-        return "surrogatepass" if self.codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
-
-    @functools.cached_property
-    def text(self) -> str:
-        try:
-            return self.data.decode(self.codec, self.errors)
-        except UnicodeError as error:
-            raise ToolError(f"The file is not whole {self.codec} ({error}). Give its encoding.") from None
-
-    def check_guess(self, new: str) -> None:
-        """Raise if the new text would be written in an encoding that may be the wrong one."""
-        if new.isascii():
-            return
-        is_chinese = re.search("[\u4e00-\u9fff]", new)
-        if not (self.guessed or (is_chinese and passes_for_gbk(self.data))):
-            return
-        kept = set(self.text.splitlines())
-        if not all(line.isascii() or line in kept for line in new.splitlines()):
-            doubt = f"{self.codec} is only a guess" if self.guessed else "it fits both utf-8 and gbk"
-            raise ToolError(
-                f"Not changed: the new text is not ASCII, and the file's encoding is not certain: {doubt}. "
-                "Call again with encoding set to the one in which read_file shows it right."
-            )
-
-    def encode(self, text: str) -> bytes:
-        try:
-            return text.encode(self.codec)
-        except UnicodeEncodeError as error:
-            wrong = text[error.start]
-            raise ToolError(
-                f"The file is {self.codec}, which cannot hold {wrong!r} ({wrong!a}). Use an escape or other text."
-            ) from None
-
-    def ending_at(self, position: int) -> tuple[str, int]:
-        """How that line ends, and where. The last line may have no ending, and takes that of the one before."""
-        end = self.text.find("\n", position)
-        nearest = end if end >= 0 else self.text.rfind("\n")
-        if nearest < 0:
-            return "\r" if "\r" in self.text else "\n", len(self.text)
-        return "\r\n" if self.text.endswith("\r", 0, nearest) else "\n", end if end >= 0 else len(self.text)
-
-    def spliced(self, spans: list[Span]) -> TextFile:
-        """The file with some spans of text replaced. The other bytes are copied, never encoded again."""
-        pieces, texts, encode = [], [], functools.cache(self.encode)
-        position = offset = 0  # in the text, and in the bytes
-        ending, line_end = "", -1
-        for start, end, new in spans:
-            if start > line_end:
-                ending, line_end = self.ending_at(start)
-            kept, added = self.text[position:start], new.replace("\n", ending)
-            kept_end = offset + len(kept.encode(self.codec, self.errors))
-            pieces += [self.data[offset:kept_end], encode(added)]
-            texts += [kept, added]
-            position, offset = end, kept_end + len(self.text[start:end].encode(self.codec, self.errors))
-        changed = TextFile(b"".join([*pieces, self.data[offset:]]), self.codec)
-        wanted = "".join([*texts, self.text[position:]])
-        with contextlib.suppress(ToolError):
-            if changed.text == wanted:
-                return changed
-        # In an encoding such as ISO-2022, what a byte means depends on those before it.
-        changed = TextFile(wanted.encode(self.codec, self.errors), self.codec)
-        if changed.text != wanted or self.text.encode(self.codec, self.errors) != self.data:
-            raise ToolError(f"Not changed: in {self.codec}, the new text would not read back as it is.")
-        return changed
-
-
-def rejoin(before: list[str], after: list[str], old: int, new: int) -> tuple[int, int]:
-    """The nearest places from these on where both have the same line. The cost is that of the lines passed."""
-
-    def key(lines: list[str], index: int) -> tuple[str, ...]:
-        short = len(lines[index].strip()) < 4  # a brace or an empty line is the same only if the next one is too
-        return tuple(lines[index : index + 1 + short])
-
-    in_before: dict[tuple[str, ...], int] = {}
-    in_after: dict[tuple[str, ...], int] = {}
-    for distance in range(max(len(before) - old, len(after) - new)):
-        here, there = old + distance, new + distance
-        left = key(before, here) if here < len(before) else None
-        right = key(after, there) if there < len(after) else None
-        if left == right:
-            return here, there
-        if left in in_after:
-            return here, in_after[left]
-        if right in in_before:
-            return in_before[right], there
-        if left:
-            in_before.setdefault(left, here)
-        if right:
-            in_after.setdefault(right, there)
-    return len(before), len(after)
-
-
-def changed_ranges(before: list[str], after: list[str]) -> Iterator[tuple[range, range]]:
-    """The runs of lines that differ. difflib finds fewer at times, but takes quadratic time on repetitive data."""
-    old = new = 0
-    while old < len(before) or new < len(after):
-        if before[old : old + 1] == after[new : new + 1]:
-            old, new = old + 1, new + 1
-            continue
-        old_next, new_next = rejoin(before, after, old, new)
-        old_end, new_end = old_next, new_next
-        while old_end > old and new_end > new and before[old_end - 1] == after[new_end - 1]:
-            old_end, new_end = old_end - 1, new_end - 1
-        yield range(old, old_end), range(new, new_end)
-        old, new = old_next, new_next
-
-
-def hunk_lines(before: list[str], after: list[str], skipped: int, limit: int) -> Iterator[str]:
-    """A unified diff with two lines of context, of texts that begin after `skipped` lines."""
-
-    def numbers(start: int, count: int) -> str:
-        return str(skipped + start + bool(count)) + ("" if count == 1 else f",{count}")
-
-    hunks: list[list[tuple[range, range]]] = []
-    for old, new in itertools.islice(changed_ranges(before, after), limit):
-        if not hunks or old.start - hunks[-1][-1][0].stop > 4:
-            hunks.append([])
-        hunks[-1].append((old, new))
-    for hunk in hunks:
-        (first_old, first_new), (last_old, last_new) = hunk[0], hunk[-1]
-        position, end = max(first_old.start - 2, 0), min(last_old.stop + 2, len(before))
-        new_start, new_end = first_new.start - first_old.start + position, last_new.stop - last_old.stop + end
-        yield f"@@ -{numbers(position, end - position)} +{numbers(new_start, new_end - new_start)} @@"
-        for old, new in hunk:
-            yield from (f" {line}" for line in before[position : old.start])
-            yield from (f"-{before[index]}" for index in old)
-            yield from (f"+{after[index]}" for index in new)
-            position = old.stop
-        yield from (f" {line}" for line in before[position:end])
-
-
-def diff_of(old: str, new: str, limit: int = 400) -> str:
-    """A unified diff whose cost follows the change, not the file."""
-
-    def shared(same: Callable[[int, int], bool]) -> int:
-        steps = range(0, min(len(old), len(new)) - 4096, 4096)
-        return next((n for n in steps if not same(n, n + 4096)), steps[-1] if steps else 0)
-
-    start = old.rfind("\n", 0, max(shared(lambda a, b: old[a:b] == new[a:b]) - 500, 0)) + 1
-    skipped, old, new = old.count("\n", 0, start), old[start:], new[start:]
-    end = max(shared(lambda a, b: old[len(old) - b : len(old) - a] == new[len(new) - b : len(new) - a]) - 500, 0)
-    if end:  # the last line is shown whole
-        end = len(old) - old.find("\n", len(old) - end) - 1 if "\n" in old[-end:] else 0
-    parts = (text[: len(text) - end] for text in (old, new))
-    before, after = (part.removesuffix("\n").split("\n") if part else [] for part in parts)
-    lines = itertools.islice(hunk_lines(before, after, skipped, limit), limit)
-    return "\n".join(clip(line.rstrip("\r"), 2000) for line in lines)
-
-
-def syntax_error(name: str, text: str) -> str:
-    parsers: dict[str, Callable[[str], object]] = {".py": ast.parse, ".json": json.loads, ".toml": tomllib.loads}
-    parser = parsers.get(Path(name).suffix.lower())
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if parser and len(text) < 2 * MB:
-                parser(SURROGATE.sub("?", text.removeprefix("\ufeff")))
-    except SyntaxError as error:
-        return f"{error.msg} at line {error.lineno}: {error.text or ''}".strip()
-    except (ValueError, RecursionError, MemoryError) as error:
-        return str(error)
-    return ""
-
-
-def save(real: Path, path: str, file: TextFile, changed: TextFile, done: str) -> ToolResult:
-    data, text = changed.data, changed.text
-    if text.count("\ufffd") > file.text.count("\ufffd") and SURROGATE.search(file.text):
-        raise ToolError("\ufffd stands for bytes that are not text, which would be lost. Edit around them.")
-    if data == file.data and real.exists():
-        raise ToolError(f"Nothing changed, as the new text is the same as what {path} holds. Send the corrected text.")
-    reached = math.inf if not real.exists() else workspace.seen[real][1] if workspace.has_seen(real) else 0
-    diff = diff_of(file.text, text)
-    if (fault := syntax_error(path, text)) and not (file.text and syntax_error(path, file.text)):
-        if workspace.cautious and file.text:
-            raise ToolError(
-                f"Not changed, as that gives a syntax error ({fault}). Use edit_file on just the words to change."
-            )
-        done += f"\nWarning: it now has a syntax error: {fault}"
-    workspace.write(real, data, workspace.secrets.mask(diff))
-    if reached:  # what the model had read, it still knows
-        workspace.seen[real] = (signature(real.stat()), reached)
-    return ToolResult(text=done, diff=diff)
-
-
-def fresh_file(content: str, encoding: str) -> TextFile:
-    codec, mark = codec_named(encoding or "utf-8")
-    return TextFile(codec=codec).spliced([(0, 0, mark + content.removeprefix(mark))])
-
-
-def check_replaceable(real: Path, path: str) -> None:
-    known, reached = workspace.seen.get(real, (0, 1))
-    if (known, reached) != (signature(real.stat()), math.inf):
-        stale = known and known != signature(real.stat())
-        state = "has changed since you read it" if stale else "has content that you have not read"
-        raise ToolError(f"Not written: {path} {state}. Read it with read_file first, or use edit_file.")
-    if real in workspace.just_read:
-        raise ToolError(f"Not written: you had not yet seen {path} when you made this call. Check it, and call again.")
-
-
-@tool
-def write_file(path: str, content: str, encoding: str = "") -> ToolResult:
-    """Create a new file, with its folders. To change a file use edit_file: this erases all that it held."""
-    workspace.check_writable()
-    if not (real := workspace.resolve(path)).exists():
-        if twins := twins_of(real):
-            twin = workspace.snapshots.name_of(twins[0])
-            raise ToolError(f"Not created, as nearly the same name exists.{mind_lookalikes(path + twin)} Use {twin}")
-        return save(real, path, TextFile(), fresh_file(workspace.secrets.unmask(content), encoding), f"Created {path}.")
-    codec, mark = codec_named(encoding) if encoding else ("", "")
-    try:
-        file = TextFile.load(real, path, encoding)
-    except ToolError:  # it is to be converted
-        file = TextFile.load(real, path)
-    if file.data:
-        check_replaceable(real, path)
-    content = workspace.secrets.unmask(content, file.text).replace("\r\n", "\n").removeprefix("\ufeff")
-    if workspace.cautious and (lost := [name for name in DEFINITION.findall(file.text) if name not in content]):
-        raise ToolError(f"Not written: it would erase {', '.join(lost[:5])}. Use edit_file; an empty old_text appends.")
-    if not encoding:
-        file.check_guess(content)
-    elif codec != file.codec or (mark and not file.text.startswith(mark)):
-        converted = fresh_file(content.replace("\n", file.ending_at(0)[0]), encoding)
-        return save(real, path, file, converted, f"Wrote {path}, converted from {file.codec} to {encoding}.")
-    whole = (file.text.startswith("\ufeff"), len(file.text), content)
-    return save(real, path, file, file.spliced([whole]), f"Wrote {path}.")
-
-
-@tool
-def edit_file(path: str, old_text: str, new_text: str, replace_all: bool = False, encoding: str = "") -> ToolResult:
-    """Change a file: replace old_text, copied exactly from it, with new_text. It must match once, unless replace_all.
-    To add to the end of the file, leave old_text empty."""
-    workspace.check_writable()
-    file = TextFile.load(real := existing_path(path), path, encoding)
-    if not workspace.resolve(path).exists():
-        path = workspace.snapshots.name_of(real)
-    old, new = (workspace.secrets.unmask(text, file.text).replace("\r\n", "\n") for text in (old_text, new_text))
-    if old.isascii() and not encoding:  # other old text, if it matches, confirms the guess
-        file.check_guess(new)
-    if not old:
-        end, gap = len(file.text), "" if file.text[-1:] in ("", "\n", "\ufeff") or new[:1] == "\n" else "\n"
-        return save(real, path, file, file.spliced([(end, end, gap + new)]), f"Added to the end of {path}.")
-    spans = list(exact_matches(file.text, old, new)) or list(loose_matches(file.text, old, new))
-    if not spans:
-        raise no_match(path, file, old)
-    if len(spans) > 1 and not replace_all:
-        lines = ", ".join(str(file.text.count("\n", 0, start) + 1) for start, _, _ in spans[:10])
-        raise ToolError(
-            f"old_text matches {len(spans)} times (lines {lines}). Add a neighbouring line, or set replace_all."
-        )
-    done = f"Edited {path}." if len(spans) == 1 else f"Edited {path} in {len(spans)} places."
-    return save(real, path, file, file.spliced(spans), done)
-
-
-def no_match(path: str, file: TextFile, old: str) -> ToolError:
-    near, causes = nearest_lines(file.text, old), ""
-    if file.guessed and not old.isascii():
-        causes += f" The file was read as {file.codec}, which is a guess: if it is not, give encoding."
-    if as_seen(old) in as_seen(file.text):
-        causes += mind_lookalikes(old + near.lstrip("\ufeff")) or mind_lookalikes(file.text.lstrip("\ufeff"))
-    return ToolError(f"old_text is not in {path}.{causes} Copy it from these real lines:\n{near}")
-
-
-def places_of(part: str, text: str) -> Iterator[int]:
-    """By str.find, whose time is linear however repetitive both are. That of a pattern is not."""
-    position = text.find(part)
-    while position >= 0:
-        yield position
-        position = text.find(part, position + len(part))
-
-
-def exact_matches(text: str, old: str, new: str) -> Iterator[Span]:
-    """A line break in the old text matches LF, CRLF or CR."""
-    if "\n" not in old or "\r" not in text:
-        yield from ((start, start + len(old), new) for start in places_of(old, text))
-        return
-
-    def advance(position: int, count: int) -> int:
-        """By that many characters, where a CRLF is one."""
-        while count:
-            stop = position + count + text.startswith("\r\n", position + count - 1)
-            count -= stop - position - text.count("\r\n", position, stop)
-            position = stop
-        return position
-
-    end = folded_end = 0
-    for place in places_of(old.replace("\r", "\n"), text.replace("\r\n", "\n").replace("\r", "\n")):
-        start = advance(end, place - folded_end)
-        end, folded_end = advance(start, len(old)), place + len(old)
-        yield start, end, new
-
-
-def indent_of(line: str) -> str:
-    return line[: len(line) - len(line.lstrip(" \t"))]
-
-
-def loosened(lines: list[str]) -> str:
-    """Without the spaces around each line, and with one kind of quote."""
-    return re.sub('["‘’“”]', "'", "\n".join(line.lstrip(" \t").rstrip(" \t\r") for line in lines))
-
-
-def loose_matches(text: str, old: str, new: str) -> Iterator[Span]:
-    """Matches that differ only in indentation, trailing spaces or quote style, with the new text indented to fit."""
-    if not old.strip():
-        return
-    empty_lines = old[: old.rfind("\n", 0, len(old) - len(old.lstrip())) + 1]
-    old, new = old.removeprefix(empty_lines), new.removeprefix(empty_lines)
-    opens_line = bool(empty_lines or indent_of(old))
-    trailing = old[len(old.rstrip()) :]
-    takes_line_break = "\n" in trailing and not new.endswith(trailing)
-    if not takes_line_break:
-        new = new.removesuffix(trailing)
-    given = old.rstrip().split("\n")
-    lines = text.removeprefix("\ufeff").split("\n")
-    body, loose_text = loosened(given), loosened(lines)
-    if body not in loose_text:
-        return
-    starts = list(itertools.accumulate((len(line) + 1 for line in lines), initial=int(text.startswith("\ufeff"))))
-    loose_starts = [0, *(place + 1 for place in places_of("\n", loose_text))]
-    indent = functools.cache(lambda number: indent_of(lines[number]))
-
-    def real_place(place: int, number: int) -> int:
-        return starts[number] + len(indent(number)) + place - loose_starts[number]
-
-    line_break = "\n" if opens_line else ""
-    for found in places_of(line_break + body, line_break + loose_text):
-        first = bisect.bisect(loose_starts, found) - 1
-        last = first + len(given) - 1
-        if trailing and loose_text[found + len(body) : found + len(body) + 1] not in ("", "\n"):
-            continue
-        pairs = [(indent_of(line), indent(first + index)) for index, line in enumerate(given) if line.strip()]
-        from_first_word = not pairs[0][0] and pairs[1:] and all(typed == real for typed, real in pairs[1:])
-        with_indent = found == loose_starts[first] and not from_first_word
-        if (fitted := fit_indents(new, pairs, with_indent)) is not None:
-            start = starts[first] if with_indent else real_place(found, first)
-            end = min(starts[last + 1], len(text)) if takes_line_break else real_place(found + len(body), last)
-            yield start, end, fitted
-
-
-def fit_indents(new: str, pairs: list[tuple[str, str]], first_line_too: bool) -> str | None:
-    """The new text in the file's indentation. None if the pairs of typed and real indents contradict each other."""
-    pairs = pairs if first_line_too else pairs[1:]
-    indents = dict(pairs)
-    if any(indents[typed] != real for typed, real in pairs):
-        return None
-    first, *rest = new.split("\n")
-    return "\n".join(
-        [reindent(first, indents) if first_line_too else first, *(reindent(line, indents) for line in rest)]
-    )
-
-
-def reindent(line: str, indents: dict[str, str]) -> str:
-    """Carry a line from the model's indentation over to the file's, given some known pairs."""
-    if not line.strip() or not indents:
-        return line
-    widths = sorted((len(given.expandtabs(4)), real) for given, real in indents.items())
-    width, tabs = len(indent_of(line).expandtabs(4)), any("\t" in real for real in indents.values())
-    (low, shallow), (high, deep) = widths[0], widths[-1]
-    known, real = min(widths, key=lambda pair: abs(pair[0] - width))
-    scale = 1.0  # the file's characters for each of the model's columns
-    if high > low:
-        scale = (len(deep) - len(shallow)) / (high - low)
-    elif tabs:
-        scale = len(real) / known if known else 0.25
-    return ("\t" if tabs else " ") * max(len(real) + round((width - known) * scale), 0) + line.lstrip(" \t")
-
-
-def nearest_lines(text: str, old: str) -> str:
-    if len(text) < 1500:
-        return text or "(none: the file is empty, so use write_file)"
-    wanted = [line.strip() for line in old.split("\n")]
-    anchor = max(wanted, key=len)
-    words = sorted(set(re.findall(r"\w+", anchor)), key=len, reverse=True)[:6]
-    places = [list(itertools.islice(re.finditer(re.escape(word), text), 300)) for word in words]
-    hits = [match.start() for matches in places for match in matches]
-    starts = {text.rfind("\n", max(hit - 250, 0), hit) + 1 or (hit - 50 if hit > 250 else 0) for hit in hits}
-    candidates = {text[start : start + 300].partition("\n")[0].strip(): start for start in sorted(starts, reverse=True)}
-    position = candidates[close_matches(anchor[:300], candidates, cutoff=0)[0]] if candidates else 0
-    before = text[max(position - 4000, 0) : position].split("\n")[-wanted.index(anchor) - 3 :]
-    after = text[position : position + 4000].split("\n")[: len(wanted) - wanted.index(anchor) + 2]
-    return "\n".join(before) + "\n".join(after)
-
-
-# --- The web
-
-WEB_SECONDS, MAX_PAGE_BYTES, MAX_REDIRECTS, SEARCH_RESULTS = 25, 5 * MB, 5, 6
-URL = re.compile(r"https?://[^\s<>\"'`，。；、！？（）“”]+")
-WEB_CHARSETS = frozendict({  # browsers read each of these as a larger one, and pages count on that
-    "gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "shift_jis": "cp932", "euc-kr": "cp949",
-})  # fmt: skip
-DECLARED_CHARSET = re.compile(rb"""(?i)<(?:meta|\?xml)\b[^<>]{0,200}?(?:charset|encoding) *= *["']?([\w-]+)""")
-ANOTHER_WAY = "Try another way: web_fetch a page that you know, or go on without it and say so."
-
-
-class SearchService(NamedTuple):
-    request: Callable[[str, str], Json]  # from the query and the key
-    results: Callable[[Json], list[Json]]
-
-
-SEARCH_SERVICES = frozendict(
-    searxng=SearchService(
-        lambda query, _: {"method": "GET", "url": "/search", "params": {"q": query, "format": "json"}},
-        lambda reply: list(reply["results"]),
-    ),
-    tavily=SearchService(
-        lambda query, key: {"method": "POST", "url": "/search", "headers": {"Authorization": f"Bearer {key}"},
-                            "json": {"query": query, "max_results": SEARCH_RESULTS}},
-        lambda reply: list(reply["results"]),
-    ),
-    brave=SearchService(
-        lambda query, key: {"method": "GET", "url": "/res/v1/web/search", "headers": {"X-Subscription-Token": key},
-                            "params": {"q": query, "count": SEARCH_RESULTS}},
-        lambda reply: list(reply.get("web", {}).get("results", [])),
-    ),
-)  # fmt: skip
-
-
-def search_service(settings: Settings) -> tuple[str, str, str]:
-    """The name, key and address of the search service in use."""
-    if url := settings.credentials([], ["SEARXNG_URL"])[1]:
-        return "searxng", "", url.removesuffix("/search")
-    keyed = ((name, *settings.service(name)) for name in ("tavily", "brave"))
-    return next((service for service in keyed if service[1]), ("ddgs", "", ""))
-
-
-def search_refusal(name: str, status: int) -> ToolError:
-    if status in (202, 429, 432, 433):  # 202 is DuckDuckGo's challenge; Tavily's plans end with 432 and 433
-        return ToolError(f"The search service ({name}) is rate-limiting us. {ANOTHER_WAY}")
-    fix = "add json to search.formats in its settings" if name == "searxng" else f"check {name.upper()}_API_KEY"
-    hint = f"; the user should {fix}" if status in (401, 403, 422) and name != "ddgs" else ""
-    return ToolError(f"The search service ({name}) answered HTTP {status}{hint}. {ANOTHER_WAY}")
-
-
-def search_with(name: str, key: str, url: str, query: str) -> list[Json]:
-    request = SEARCH_SERVICES[name].request(query, key)
-    with http_client(url, WEB_SECONDS) as client:
-        reply = client.request(**request | {"url": url + request["url"]})
-    if reply.status_code != 200:
-        raise search_refusal(name, reply.status_code)
-    results = SEARCH_SERVICES[name].results(body := reply.json())
-    if not results and (failed := one_line(str(body.get("unresponsive_engines") or ""), 200)):
-        raise ToolError(f"The search service ({name}) could not use its engines: {failed}. {ANOTHER_WAY}")
-    return results
-
-
-def search_keyless(query: str) -> list[Json]:
-    # ddgs reports a refusal as "No results". The status shows only in its HTTP client's log.
-    log, heard = logging.getLogger("primp"), logging.handlers.BufferingHandler(1000)
-    log.setLevel(logging.INFO)
-    log.handlers = [heard]
-    try:
-        return list(ddgs.DDGS(timeout=8).text(query, max_results=SEARCH_RESULTS))
-    except ddgs.exceptions.DDGSException as error:
-        if refused := re.search(r"(?m) (202|[45]\d\d)$", "\n".join(record.getMessage() for record in heard.buffer)):
-            raise search_refusal("ddgs", int(refused[1])) from None
-        if "No results" in str(error):
-            return []
-        raise
-
-
-@tool(writes=False)
-def web_search(query: str) -> str:
-    """Search the internet, for titles, URLs and snippets. To search this project's files, use grep instead."""
-    if not 0 < len(query.strip()) <= 400:
-        raise ToolError("The query needs 1 to 400 characters.")
-    name, key, url = search_service(workspace.settings)
-    query = workspace.secrets.mask(query)
-    searching = in_background(lambda: search_with(name, key, url, query) if url else search_keyless(query))
-    try:
-        hits = wait_for(searching, WEB_SECONDS)
-    except ToolError:
-        raise
-    except Exception as error:
-        reason = one_line(cause(error), 200)
-        raise ToolError(f"The search service ({name}) is unreachable: {reason}. {ANOTHER_WAY}") from None
-
-    def plain(hit: Json, *keys: str) -> str:
-        text = next((str(hit[key]) for key in keys if hit.get(key)), "")
-        return one_line(html.unescape(re.sub(r"</?(strong|b|em)>", "", text)), 500)
-
-    found = [
-        f"{plain(hit, 'title')}\n{hit.get('url') or hit.get('href')}\n{plain(hit, 'content', 'description', 'body')}"
-        for hit in hits[:SEARCH_RESULTS]
-    ]
-    return "\n\n".join(found) or "No results. Try fewer or other words, or another language."
-
-
-def is_private(address: str) -> bool:
-    ip = ipaddress.ip_address(address.partition("%")[0])
-    if isinstance(ip, ipaddress.IPv6Address) and (ip.ipv4_mapped or ip in ipaddress.ip_network("64:ff9b::/96")):
-        ip = ipaddress.ip_address(int(ip) & 0xFFFFFFFF)
-    ip = getattr(ip, "sixtofour", None) or ip
-    # Proxies that work by fake DNS answer with this range for every public name.
-    return (not ip.is_global or ip.is_multicast) and ip not in ipaddress.ip_network("198.18.0.0/15")
-
-
-def names_private_host(url: str) -> bool:
-    try:
-        return any(is_private(str(found[4][0])) for found in socket.getaddrinfo(urlsplit(url).hostname, None))
-    except OSError:  # a proxy may still know the name
-        return False
-
-
-def download(url: str, private_allowed: bool) -> tuple[str, str]:
-    """Where the URL redirects to, or else the page as text."""
-    host, deadline, connecting = httpx2.URL(url).raw_host.decode(), time.monotonic() + WEB_SECONDS, {}
-
-    def check_peer(event: str, details: Json) -> None:  # the name may resolve differently the second time
-        connecting.update(details if event == "connection.connect_tcp.started" else {})
-        if event == "connection.connect_tcp.complete" and connecting["host"] == host and not private_allowed:
-            if is_private(details["return_value"].get_extra_info("server_addr")[0]):
-                raise ToolError(f"Refused: {host} led to a private address.")
-
-    with http_client(url, WEB_SECONDS) as client, client.stream("GET", url, extensions={"trace": check_peer}) as reply:
-        if reply.has_redirect_location:
-            return urljoin(url, reply.headers["location"]), ""
-        kind, received, cut = reply.headers.get("content-type", "text/html").lower(), bytearray(), ""
-        if not reply.is_success:
-            raise ToolError(f"{url} answered HTTP {reply.status_code}. Try another page.")
-        if not re.search(r"text/|(json|xml|javascript|yaml|toml)\b", kind):
-            raise ToolError(f"{url} is {kind}, not text. Download it with bash if you need it.")
-        for piece in reply.iter_bytes():
-            received += piece
-            if len(received) > MAX_PAGE_BYTES or time.monotonic() > deadline:
-                cut = f"\n[The page was cut off at the limit of {MAX_PAGE_BYTES // MB} MB or {WEB_SECONDS} s.]"
-                break
-    data = bytes(received[:MAX_PAGE_BYTES])
-    declared = DECLARED_CHARSET.search(data[:65536]) if re.search("html|xml", kind) else None
-    charset = reply.charset_encoding or (declared[1].decode().lower() if declared else "")
-    try:
-        text = data.decode(WEB_CHARSETS.get(charset, charset), "replace")
-    except LookupError:
-        encoding = encoding_of(data)
-        text, cut = encoding.decode(data), encoding.note + cut
-    return "", (page_as_text(text, url) if "html" in kind else text) + cut
-
-
-def page_as_text(page: str, url: str) -> str:
-    unfiltered = html_to_markdown.PreprocessingOptions(enabled=False)
-    options = html_to_markdown.ConversionOptions(
-        base_url=url, exclude_selectors=["nav", "footer", "svg"], skip_images=True, compact_tables=True,
-        hidden_content="reachable", extract_metadata=False, preprocessing=unfiltered,
-    )  # fmt: skip
-    result = html_to_markdown.convert(page, options)
-    text = result.content or ""
-    if any("depth" in warning.message for warning in result.warnings):  # a thousand tags that were never closed
-        text = html.unescape(re.sub(r"(?is)<(script|style)\b.*?(</\1>|$)|<[^<>]*>", "\n", page))
-    return re.sub(r"\n\s*\n", "\n\n", text).strip()
-
-
-def page_address(url: str) -> str:
-    return url.partition("#")[0].removesuffix("/")
-
-
-@functools.lru_cache(maxsize=4)
-def fetch_page(url: str) -> str:
-    known = page_address(url) in workspace.urls
-    for _ in range(MAX_REDIRECTS + 1):
-        if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
-            raise ToolError(f"{url} is not an http or https address.")
-        free = workspace.flags.allow_network
-        if not (known or free):  # asked before the name is looked up, which could itself carry data out
-            question = Question("fetching a URL that came from neither you nor a search", url, "--allow-network")
-            workspace.approvals.approve(question)
-        private = wait_for(in_background(functools.partial(names_private_host, url)), WEB_SECONDS)
-        if private and not free and (known or not is_loopback(url)):
-            workspace.approvals.approve(Question("fetching from a private address", url, "--allow-network"))
-        url, text = wait_for(in_background(functools.partial(download, url, private or free)), 2 * WEB_SECONDS)
-        if not url:
-            return text
-        known = True  # the server chose the next address, not the model
-    raise ToolError(f"More than {MAX_REDIRECTS} redirects. Try another page.")
-
-
-@tool(writes=False)
-def web_fetch(url: str, offset: int = 0) -> str:
-    """Read a web page as text, from the character at offset. A URL from neither the user nor a search asks first."""
-    if offset <= 0:
-        fetch_page.cache_clear()
-    try:
-        text, offset = str(workspace.secrets.mask(fetch_page(url.strip()))), max(offset, 0)
-    except ToolError:
-        raise
-    except Exception as error:
-        raise ToolError(f"Cannot fetch {url} ({one_line(cause(error), 200)}). Try another page.") from None
-    page = text[offset : offset + 3 * workspace.output_tokens]
-    while estimate_tokens(page) > workspace.output_tokens * 3 // 4:
-        page = page[: len(page) * 9 // 10]
-    end = offset + len(page)
-    return f"{page}\n[Of {len(text):,} characters. Use offset={end} for more.]" if end < len(text) else page
-
-
-# --- Plug-ins and MCP
-
-MCP_START_SECONDS, MAX_PROJECT_TOOL_BYTES = 30, 20 * MB
-
-
-def read_extensions(folder: Path) -> dict[Path, bytes]:
-    """The plug-ins and server list in a folder. What is trusted and what runs are these same bytes."""
-    files: dict[Path, bytes] = {}
-    for path in filter(os.path.isfile, (*sorted(folder.glob("tools/*.py")), folder / "mcp.json")):
-        try:
-            if path.stat().st_size + sum(map(len, files.values())) > MAX_PROJECT_TOOL_BYTES:
-                raise UsageError(f"a folder's tools may take {MAX_PROJECT_TOOL_BYTES // MB} MB at most")
-            files[path] = path.read_bytes()
-        except (OSError, UsageError) as error:
-            workspace.warn(f"Skipped {path}: {cause(error)}")
-    return files
-
-
-def trusted_project_extensions() -> dict[Path, bytes]:
-    if not (files := read_extensions(folder := workspace.workdir / ".onefold")):
-        return {}
-    listing = decode(files.get(folder / "mcp.json", b""))
-    # A script that a server starts from is part of what is trusted, as a model may edit it.
-    words = []
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # reported when it is loaded
-        for entry in json.loads(listing)["mcpServers"].values():
-            words += [Path(entry.get("cwd", ""), str(word)) for word in (entry.get("command"), *entry.get("args", []))]
-    scripts = [path for word in words if os.path.isfile(path := workspace.workdir / word)]
-    content = {path: path.read_bytes() for path in scripts if path.resolve().is_relative_to(workspace.workdir)} | files
-    rule = "trust: " + digest_of(repr([(str(path), digest_of(data)) for path, data in content.items()]).encode())
-    subject = "\n".join([*map(workspace.snapshots.name_of, content), clip(listing, 4000)]).strip()
-    try:
-        if not workspace.approvals.allowed(rule):
-            title = "this project's own tools to run outside the sandbox"
-            workspace.approvals.approve(Question(title, subject, "--allow project-tools"))
-            if not workspace.approvals.allowed("project-tools"):
-                workspace.approvals.remember(rule)
-    except ToolError:
-        workspace.warn(f"Skipped the tools in {folder}: they are not trusted (see --allow project-tools).")
-        return {}
-    return files
-
-
-def load_plug_in(path: Path, source: bytes) -> None:
-    """All of a file's tools, or none."""
-    before, module = set(TOOL_HANDLERS), ModuleType(f"onefold_plug_in_{path.stem}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            exec(compile(decode(source), path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        for name in TOOL_HANDLERS.keys() - before:
-            del TOOL_HANDLERS[name]
-        workspace.warn(f"Skipped the plug-in {path}: {cause(error)}")
-
-
-def tool_specifications() -> list[Json]:
-    for name, handler in list(TOOL_HANDLERS.items()):
-        try:
-            json.dumps(handler.specification)
-        except Exception as error:
-            del TOOL_HANDLERS[name]
-            workspace.warn(f"Skipped the tool {name} in {handler.source}: {one_line(cause(error), 200)}")
-    return [handler.specification for handler in TOOL_HANDLERS.values()]
-
-
-class McpServers:
-    """The official client is async, so all servers share one event loop on a thread of their own."""
-
-    def __init__(self) -> None:
-        self.starting: dict[str, tuple[Json, Future[tuple[Any, list[Any]]]]] = {}
-        self.loop: Any = None
-        self.tasks: list[Future[None]] = []
-        self.ended: list[Future[None]] = []
-
-    def add(self, path: Path, source: bytes) -> None:
-        try:
-            servers = {name: dict(entry) for name, entry in json.loads(decode(source))["mcpServers"].items()}
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            return workspace.warn(f"Skipped {path}, which must hold an mcpServers object: {cause(error)}")
-        if servers and not importlib.util.find_spec("mcp"):
-            advice = 'pip install --only-binary :all: ".[mcp]", or uv run --with mcp'
-            return workspace.warn(f"Skipped {path}: MCP needs the extra: {advice}")
-        if not self.loop:
-            self.loop = asyncio.new_event_loop()
-            in_background(self.loop.run_forever)
-        for name, entry in servers.items():
-            if name in self.starting:
-                workspace.warn(f"Skipped the MCP server {name} in {path}: the name is already taken.")
-            elif not entry.get("disabled"):
-                # From the workdir, `python -m` or `npx` would run the project's code, which takes the person's trust.
-                folder = workspace.workdir if path.parent.name == ".onefold" else path.parent
-                self.starting[name] = (entry | {"folder": folder}, Future())
-                self.ended.append(Future())
-                serving = self.serve(name, *self.starting[name], self.ended[-1])
-                self.tasks.append(asyncio.run_coroutine_threadsafe(serving, self.loop))
-
-    def transport(self, name: str, entry: Json) -> Any:
-        logging.getLogger("mcp").addHandler(logging.NullHandler())
-
-        def expand(text: str) -> str:
-            text = str(text).replace("${workspaceFolder}", str(workspace.workdir))
-            return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", lambda m: workspace.settings.get(m[1]) or m[2] or "", text)
-
-        env = {key: expand(value) for key, value in entry.get("env", {}).items()}
-        headers = {key: expand(value) for key, value in entry.get("headers", {}).items()}
-        workspace.secrets.learn(env | {key.replace("-", "_"): value for key, value in headers.items()})
-        if url := expand(entry.get("url", "")):
-            if entry.get("type") == "sse":
-                return sse_client(url, headers)
-            client = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(None, connect=10), **http_options(url))
-            return streamable_http_client(url, http_client=client)
-        arguments = [expand(argument) for argument in entry.get("args", [])]
-        folder = entry["folder"] / expand(entry.get("cwd", ""))
-        process = mcp.StdioServerParameters(command=expand(entry["command"]), args=arguments, env=env, cwd=folder)
-        return mcp.stdio_client(process, errlog=self.errors_of(name).open("w"))
-
-    def errors_of(self, name: str) -> Path:
-        return workspace.scratch / f"mcp-{digest_of(name.encode())}.log"
-
-    async def serve(self, name: str, entry: Json, ready: Future[tuple[Any, list[Any]]], ended: Future[None]) -> None:
-        try:
-            async with mcp.Client(self.transport(name, entry)) as client:
-                pages = [await client.list_tools()]
-                while pages[-1].next_cursor and len(pages) < 100:
-                    pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-                ready.set_result((client, [*page.tools for page in pages]))
-                await asyncio.Event().wait()
-        except Exception as error:
-            if not ready.done():
-                ready.set_exception(error)
-        finally:
-            ended.set_result(None)
-
-    def register_tools(self) -> None:
-        began = time.monotonic()
-        for name, (entry, ready) in list(self.starting.items()):
-            try:
-                limit = float(entry.get("startupTimeout", MCP_START_SECONDS))
-                client, tools = wait_for(ready, max(began + limit - time.monotonic(), 0.1))
-            except Exception as error:
-                said = decode(log.read_bytes()[-300:]) if (log := self.errors_of(name)).exists() else ""
-                reason = "it did not answer in time" if isinstance(error, TimeoutError) else cause(error)
-                workspace.warn(
-                    f"Skipped the MCP server {name}: {reason}; check it in mcp.json. {one_line(said, 300)}".strip()
-                )
-                tools = []
-            for listed in tools:
-                full_name = legal_name(f"{name}_{listed.name}")
-                call = self.caller(full_name, listed.name, client, entry)
-                # Providers refuse a choice at the top, or no properties. The server still checks the real schema.
-                kept = {key: value for key, value in listed.input_schema.items() if not key.endswith("Of")}
-                schema = {"type": "object", "properties": {}, **kept}
-                description = listed.description or listed.name
-                try:
-                    register(Tool(full_name, description, call, f"MCP server {name}", schema=schema))
-                except UsageError as error:
-                    workspace.warn(f"Skipped a tool of the MCP server {name}: {error}.")
-            del self.starting[name]
-
-    def caller(self, name: str, own_name: str, client: Any, entry: Json) -> Callable[..., ToolResult]:
-        def call(**arguments: Any) -> ToolResult:
-            shown = f"{name} {json.dumps(arguments, ensure_ascii=False)}"
-            workspace.secrets.unmask(shown)
-            if workspace.read_only or own_name not in entry.get("autoApprove", []):
-                rule = "" if workspace.read_only else f"tool: {name}"
-                question = Question("calling an MCP tool outside the sandbox", shown, f"--allow {name}", rule)
-                workspace.approvals.approve(question)
-            future = asyncio.run_coroutine_threadsafe(client.call_tool(own_name, arguments), self.loop)
-            try:
-                return mcp_result(wait_for(future, float(entry.get("timeout", 120))))
-            except Exception as error:
-                raise ToolError(f"The MCP server failed on {name} ({cause(error)}). Try another way.") from None
-            finally:
-                future.cancel()
-
-        return call
-
-    def close(self) -> None:
-        for task in self.tasks:
-            task.cancel()
-        for ended in self.ended:
-            with contextlib.suppress(TimeoutError):
-                wait_for(ended, 5)
-
-
-def mcp_result(result: Any) -> ToolResult:
-    texts, image = [], ""
-    for part in result.content:
-        usable = part.type == "image" and re.fullmatch("image/(png|jpeg|gif|webp)", part.mime_type)
-        if usable and not image and len(part.data) < MAX_IMAGE * 4 // 3:
-            image = f"data:{part.mime_type};base64,{part.data}"
-        inner = getattr(part, "resource", part)
-        texts.append(getattr(inner, "text", f"[{part.type} {getattr(inner, 'uri', '')}".strip() + "]"))
-    if not texts and result.structured_content:
-        texts = [json.dumps(result.structured_content, ensure_ascii=False)]
-    return ToolResult(text="\n".join(texts), error=bool(result.is_error), image=image)
-
-
-def load_extensions() -> McpServers:
-    servers = McpServers()
-    for path, source in (read_extensions(workspace.settings.config_folder) | trusted_project_extensions()).items():
-        if path.suffix == ".py":
-            load_plug_in(path, source)
-        else:
-            servers.add(path, source)
-    return servers
-
-
-# ======================================================================================================================
-# 10. Conversation
+# 9. Conversation
 # ======================================================================================================================
 
 LOG_VERSION = 1
@@ -5556,7 +4784,6 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     undone: list[Turn] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)  # all that were paid for, also those undone or compacted
-    urls: set[str] = field(default_factory=set)
     tokens: int = 0  # of the next request: the provider's last count, plus an estimate for what came after
     in_turn: bool = False
     set_aside: str = ""  # the folder with what the last undo deleted or overwrote
@@ -5575,7 +4802,6 @@ class Conversation:
                 self.add(event)
                 if event.typed and self.turns:
                     self.turns[-1].request.append(event.text)
-                    self.note_urls(URL.findall(event.text))
             case Reply():
                 self.replies.append(event)
                 if not event.aside:
@@ -5583,8 +4809,6 @@ class Conversation:
             case ToolResult() if any(call.id == event.id for call in self.unanswered):
                 self.unanswered = [call for call in self.unanswered if call.id != event.id]
                 self.add(event)
-                if event.name == "web_search" and not event.error:
-                    self.note_urls(re.findall(r"(?m)^https?://\S+$", event.text))
             case TurnEnded() if self.in_turn:
                 self.answer_the_rest()
                 self.turns[-1].record = Record(event.changes, event.doubtful, event.left)
@@ -5601,11 +4825,6 @@ class Conversation:
         carried = self.turns[-1].request if self.turns and not text else []
         self.turns.append(Turn(self.messages, len(self.messages), list(carried)))
         self.undone, self.in_turn = [], True
-
-    def note_urls(self, urls: list[str]) -> None:
-        """Each also without what may be the sentence around it: punctuation, or Chinese with no space before it."""
-        forms = (*(url, url.rstrip(".,;:!?"), re.split(r"[^!-~]", url)[0]) for url in urls)
-        self.urls |= {page_address(url) for form in forms for url in (form, form.rstrip(".,;:!?)]"))}
 
     def add(self, message: Message) -> None:
         if not isinstance(message, ToolResult):
@@ -5809,7 +5028,7 @@ class DuplicateGuard:
         if self.steps and self.steps[-1][0] == mark:
             self.repeats, self.warned = self.repeats + 1, True
             text = DUPLICATE.format(what="it is the same as your last call, so it was not run")
-            return ToolResult(call.id, call.name, f"{text}\n{call.problem}".strip(), True)
+            return ToolResult(call.id, call.name, f"{text}\n{call.problem}".strip(), True, refused=True)
         result, self.repeats = runner(call), 0
         self.steps = [*self.steps[-3 * LONGEST_CYCLE :], (mark, result.text)]
         if self.cycles(2):
@@ -5827,7 +5046,1317 @@ class DuplicateGuard:
 
 
 # ======================================================================================================================
-# 11. The prompt
+# 10. Files
+# ======================================================================================================================
+
+# --- Reading
+
+MAX_EDIT = 256 * MB
+MAX_IMAGE = 3_750_000
+MAX_LINE = 4000
+MARKED_CODECS = frozendict({"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"})
+DECLARED_ENCODING = re.compile(rb"""(?:\A(?:.*\n)?#.*coding|<\?xml .*encoding|<meta .*charset)[:=] *["']?([\w-]+)""")
+IMAGE_STARTS = frozendict(
+    {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
+)
+
+
+def twins_of(real: Path) -> list[Path]:
+    """For a path that does not exist, those that look the same. Models put spaces into Chinese names."""
+    folder = next(parent for parent in real.parents if parent.exists())
+    first, *rest = real.relative_to(folder).parts
+    wanted = as_seen(first)
+    return [Path(folder, name, *rest) for name in os.listdir(folder) if as_seen(name) == wanted]
+
+
+def existing_path(workspace: Workspace, path: str) -> Path:
+    """Where the path leads or, if nothing is there, the one that looks the same."""
+    real = workspace.resolve(path)
+    with contextlib.suppress(OSError):
+        twins = [] if real.exists() else twins_of(real)
+        if len(twins) == 1 and twins[0].exists():
+            return workspace.resolve(str(twins[0]))
+    return real
+
+
+def likely_meant(snapshots: Snapshots, missing: Path) -> list[str]:
+    """Files of that name elsewhere, or else similar names where the path goes astray."""
+    names = (name for name, _ in snapshots.entries())
+    namesakes = [name for name in names if name.rpartition("/")[2] == missing.name]
+    folder = next(parent for parent in missing.parents if parent.exists())
+    if namesakes or not folder.is_dir():
+        return namesakes[:3]
+    near = close_matches(missing.relative_to(folder).parts[0], os.listdir(folder)[:5000], 3)
+    return [snapshots.name_of(folder / name) for name in near]
+
+
+def regular_file(workspace: Workspace, real: Path, path: str) -> os.stat_result:
+    if not real.exists():
+        names = likely_meant(workspace.snapshots, real)
+        advice = "List its folder, or create it with write_file."
+        if names:
+            advice = f"Did you mean {' or '.join(names)}?"
+        raise ToolError(f"{path} does not exist. {advice}{mind_lookalikes(path + ''.join(names))}")
+    status = real.stat()
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if real.is_dir() else "a pipe, socket or device"
+        raise ToolError(f"{path} is {kind}, not a regular file.")
+    return status
+
+
+def image_in(real: Path, path: str, head: bytes) -> ToolResult | None:
+    kind = next((kind for start, kind in IMAGE_STARTS.items() if re.match(start, head)), None)
+    if not kind:
+        return None
+    size = real.stat().st_size
+    if size > MAX_IMAGE:
+        raise ToolError(f"{path} is an image of {size:,} bytes, over the {MAX_IMAGE:,} limit. Shrink it.")
+    encoded = base64.b64encode(real.read_bytes()).decode()
+    return ToolResult(text=f"{path}: a {kind} image.", image=f"data:image/{kind};base64,{encoded}")
+
+
+def mind_lookalikes(text: str) -> str:
+    return f" Mind these characters: {names}." if (names := lookalikes(text)) else ""
+
+
+def codec_named(name: str) -> tuple[str, str]:
+    """The codec that the model names, and the byte order mark that the name implies."""
+    try:
+        codec = codecs.lookup(name).name
+        "a".encode(codec).decode(codec, "replace")  # base64 and its like are codecs too
+    except LookupError, ValueError:
+        raise ToolError(f"{name} is no encoding. Give a name such as utf-8, gbk, big5, cp932 or cp1252.") from None
+    return (MARKED_CODECS[codec], "\ufeff") if codec in MARKED_CODECS else (codec, "")
+
+
+def text_encoding(data: bytes, path: str, size: int, named: str = "") -> Encoding:
+    if data.startswith(tuple(BYTE_ORDER_MARKS)):
+        return encoding_of(data)
+    codec = codec_named(named)[0] if named else ""
+    if b"\0" in data[:8192] and not codec.startswith(("utf-16", "utf-32")):
+        raise ToolError(
+            f"{path} is a binary file of {size:,} bytes. Use a program that knows its format or, if it is UTF-16 "
+            "with no byte order mark, give that encoding."
+        )
+    if codec and not fits(data, codec):
+        raise ToolError(f"{path} is not {named}. It may be {encoding_of(data).codec}.")
+    if codec:
+        return Encoding(codec)
+    if data.isascii() and (declared := DECLARED_ENCODING.search(data[:1024])):
+        with contextlib.suppress(ToolError):
+            codec = codec_named(declared[1].decode())[0]
+            return Encoding() if codec.startswith("utf") else Encoding(codec, guessed=True)
+    return encoding_of(data)
+
+
+def lines_from(file: TextIO, first: int) -> Iterator[str]:
+    """The lines from `first` on, in flat memory however long the file or a line is."""
+    to_skip = first - 1
+    rest = ""  # of the block in which the first line starts
+    while to_skip and (block := file.read(MB)):
+        if block.count("\n") >= to_skip:
+            rest = block.split("\n", to_skip)[-1]
+            break
+        to_skip -= block.count("\n")
+    *lines, unfinished = rest.split("\n")
+    yield from (f"{line}\n" for line in lines)
+    while line := unfinished + file.readline(MB):
+        yield line
+        unfinished = ""
+        while line and not line.endswith("\n"):  # the rest of an overlong line is passed over
+            line = file.readline(MB)
+
+
+class Page(NamedTuple):
+    text: str
+    following: float  # the number of the next line, which is infinite at the end
+    whole_lines: bool
+
+
+class Pager(NamedTuple):
+    """Takes as many lines as fit in one result."""
+
+    first: int
+    limit: int
+    tokens: int
+    secrets: Secrets
+
+    def of_lines(self, lines: Iterable[str]) -> Page:
+        page: list[str] = []
+        room = self.tokens - 120
+        longest = min(MAX_LINE, self.tokens // 2)
+        whole_lines = True
+        for raw in lines:
+            # Masked before it is cut, as half of a secret has no shape.
+            line = self.secrets.mask(raw[: 3 * longest]) if len(raw) > longest else raw
+            is_cut = len(line) > longest or len(raw) > 3 * longest
+            if is_cut:
+                line = f"{line[:longest]} [... line cut; use bash for the rest]\n"
+            room -= estimate_tokens(line)
+            if len(page) == self.limit or room < 0:
+                following = self.first + len(page)
+                note = f"[Lines {self.first}-{following - 1}. Use offset={following} for more.]"
+                return Page("".join([*page, note]), following, whole_lines)
+            page.append(line)
+            whole_lines &= not is_cut
+        return Page("".join(page), math.inf, whole_lines)
+
+    def of_folder(self, real: Path) -> Page:
+        names = sorted(entry.name + ("/\n" if entry.is_dir() else "\n") for entry in os.scandir(real))
+        return self.of_lines(names[self.first - 1 :])
+
+    def of_file(self, real: Path, codec: str) -> Page:
+        with real.open(encoding=codec, errors="replace") as file:
+            page = self.of_lines(lines_from(file, self.first))
+        return page._replace(text=page.text.removeprefix("\ufeff")) if self.first == 1 else page
+
+
+# --- Changing
+
+
+type Span = tuple[int, int, str]  # the start and end of some text, and what replaces it
+
+
+@dataclass
+class TextFile:
+    """A file's bytes and their exact text. A byte order mark and undecodable bytes are kept, so nothing is lost."""
+
+    data: bytes = b""
+    codec: str = "utf-8"
+    guessed: bool = False
+
+    @classmethod
+    def load(cls, workspace: Workspace, real: Path, path: str, encoding: str = "") -> TextFile:
+        size = regular_file(workspace, real, path).st_size
+        if size > MAX_EDIT:
+            raise ToolError(f"{path} is over {MAX_EDIT // MB} MB. Change it with a command such as sed.")
+        data = real.read_bytes()
+        return cls(data, *text_encoding(data, path, size, encoding))
+
+    @property
+    def errors(self) -> str:
+        return "surrogatepass" if self.codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
+
+    @functools.cached_property
+    def text(self) -> str:
+        try:
+            return self.data.decode(self.codec, self.errors)
+        except UnicodeError as error:
+            raise ToolError(f"The file is not whole {self.codec} ({error}). Give its encoding.") from None
+
+    def check_guess(self, new: str) -> None:
+        """Raise if the new text would be written in an encoding that may be the wrong one."""
+        if new.isascii():
+            return
+        is_chinese = re.search("[\u4e00-\u9fff]", new)
+        if not (self.guessed or (is_chinese and passes_for_gbk(self.data))):
+            return
+        kept = set(self.text.splitlines())
+        if not all(line.isascii() or line in kept for line in new.splitlines()):
+            doubt = f"{self.codec} is only a guess" if self.guessed else "it fits both utf-8 and gbk"
+            raise ToolError(
+                f"Not changed: the new text is not ASCII, and the file's encoding is not certain: {doubt}. "
+                "Call again with encoding set to the one in which read_file shows it right."
+            )
+
+    def encode(self, text: str) -> bytes:
+        try:
+            return text.encode(self.codec)
+        except UnicodeEncodeError as error:
+            wrong = text[error.start]
+            raise ToolError(
+                f"The file is {self.codec}, which cannot hold {wrong!r} ({wrong!a}). Use an escape or other text."
+            ) from None
+
+    def ending_at(self, position: int) -> tuple[str, int]:
+        """How that line ends, and where. The last line may have no ending, and takes that of the one before."""
+        end = self.text.find("\n", position)
+        nearest = end if end >= 0 else self.text.rfind("\n")
+        if nearest < 0:
+            return "\r" if "\r" in self.text else "\n", len(self.text)
+        return "\r\n" if self.text.endswith("\r", 0, nearest) else "\n", end if end >= 0 else len(self.text)
+
+    def spliced(self, spans: list[Span]) -> TextFile:
+        """The file with some spans of text replaced. The other bytes are copied, never encoded again."""
+        pieces, texts, encode = [], [], functools.cache(self.encode)
+        position = offset = 0  # in the text, and in the bytes
+        ending, line_end = "", -1
+        for start, end, new in spans:
+            if start > line_end:
+                ending, line_end = self.ending_at(start)
+            kept, added = self.text[position:start], new.replace("\n", ending)
+            kept_end = offset + len(kept.encode(self.codec, self.errors))
+            pieces += [self.data[offset:kept_end], encode(added)]
+            texts += [kept, added]
+            position, offset = end, kept_end + len(self.text[start:end].encode(self.codec, self.errors))
+        changed = TextFile(b"".join([*pieces, self.data[offset:]]), self.codec)
+        wanted = "".join([*texts, self.text[position:]])
+        with contextlib.suppress(ToolError):
+            if changed.text == wanted:
+                return changed
+        # In an encoding such as ISO-2022, what a byte means depends on those before it.
+        changed = TextFile(wanted.encode(self.codec, self.errors), self.codec)
+        if changed.text != wanted or self.text.encode(self.codec, self.errors) != self.data:
+            raise ToolError(f"Not changed: in {self.codec}, the new text would not read back as it is.")
+        return changed
+
+
+def syntax_error(name: str, text: str) -> str:
+    parsers: dict[str, Callable[[str], object]] = {".py": ast.parse, ".json": json.loads, ".toml": tomllib.loads}
+    parser = parsers.get(Path(name).suffix.lower())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if parser and len(text) < 2 * MB:
+                parser(SURROGATE.sub("?", text.removeprefix("\ufeff")))
+    except SyntaxError as error:
+        return f"{error.msg} at line {error.lineno}: {error.text or ''}".strip()
+    except (ValueError, RecursionError, MemoryError) as error:
+        return str(error)
+    return ""
+
+
+def fresh_file(content: str, encoding: str) -> TextFile:
+    codec, mark = codec_named(encoding or "utf-8")
+    return TextFile(codec=codec).spliced([(0, 0, mark + content.removeprefix(mark))])
+
+
+# --- Diffs
+
+
+def rejoin(before: list[str], after: list[str], old: int, new: int) -> tuple[int, int]:
+    """The nearest places from these on where both have the same line. The cost is that of the lines passed."""
+
+    def key(lines: list[str], index: int) -> tuple[str, ...]:
+        short = len(lines[index].strip()) < 4  # a brace or an empty line is the same only if the next one is too
+        return tuple(lines[index : index + 1 + short])
+
+    in_before: dict[tuple[str, ...], int] = {}
+    in_after: dict[tuple[str, ...], int] = {}
+    for distance in range(max(len(before) - old, len(after) - new)):
+        here, there = old + distance, new + distance
+        left = key(before, here) if here < len(before) else None
+        right = key(after, there) if there < len(after) else None
+        if left == right:
+            return here, there
+        if left in in_after:
+            return here, in_after[left]
+        if right in in_before:
+            return in_before[right], there
+        if left:
+            in_before.setdefault(left, here)
+        if right:
+            in_after.setdefault(right, there)
+    return len(before), len(after)
+
+
+def changed_ranges(before: list[str], after: list[str]) -> Iterator[tuple[range, range]]:
+    """The runs of lines that differ. difflib finds fewer at times, but takes quadratic time on repetitive data."""
+    old = new = 0
+    while old < len(before) or new < len(after):
+        if before[old : old + 1] == after[new : new + 1]:
+            old, new = old + 1, new + 1
+            continue
+        old_next, new_next = rejoin(before, after, old, new)
+        old_end, new_end = old_next, new_next
+        while old_end > old and new_end > new and before[old_end - 1] == after[new_end - 1]:
+            old_end, new_end = old_end - 1, new_end - 1
+        yield range(old, old_end), range(new, new_end)
+        old, new = old_next, new_next
+
+
+def hunk_lines(before: list[str], after: list[str], skipped: int, limit: int) -> Iterator[str]:
+    """A unified diff with two lines of context, of texts that begin after `skipped` lines."""
+
+    def numbers(start: int, count: int) -> str:
+        return str(skipped + start + bool(count)) + ("" if count == 1 else f",{count}")
+
+    hunks: list[list[tuple[range, range]]] = []
+    for old, new in itertools.islice(changed_ranges(before, after), limit):
+        if not hunks or old.start - hunks[-1][-1][0].stop > 4:
+            hunks.append([])
+        hunks[-1].append((old, new))
+    for hunk in hunks:
+        (first_old, first_new), (last_old, last_new) = hunk[0], hunk[-1]
+        position, end = max(first_old.start - 2, 0), min(last_old.stop + 2, len(before))
+        new_start, new_end = first_new.start - first_old.start + position, last_new.stop - last_old.stop + end
+        yield f"@@ -{numbers(position, end - position)} +{numbers(new_start, new_end - new_start)} @@"
+        for old, new in hunk:
+            yield from (f" {line}" for line in before[position : old.start])
+            yield from (f"-{before[index]}" for index in old)
+            yield from (f"+{after[index]}" for index in new)
+            position = old.stop
+        yield from (f" {line}" for line in before[position:end])
+
+
+def diff_of(old: str, new: str, limit: int = 400) -> str:
+    """A unified diff whose cost follows the change, not the file."""
+
+    def shared(same: Callable[[int, int], bool]) -> int:
+        steps = range(0, min(len(old), len(new)) - 4096, 4096)
+        return next((n for n in steps if not same(n, n + 4096)), steps[-1] if steps else 0)
+
+    start = old.rfind("\n", 0, max(shared(lambda a, b: old[a:b] == new[a:b]) - 500, 0)) + 1
+    skipped, old, new = old.count("\n", 0, start), old[start:], new[start:]
+    end = max(shared(lambda a, b: old[len(old) - b : len(old) - a] == new[len(new) - b : len(new) - a]) - 500, 0)
+    if end:  # the last line is shown whole
+        end = len(old) - old.find("\n", len(old) - end) - 1 if "\n" in old[-end:] else 0
+    parts = (text[: len(text) - end] for text in (old, new))
+    before, after = (part.removesuffix("\n").split("\n") if part else [] for part in parts)
+    lines = itertools.islice(hunk_lines(before, after, skipped, limit), limit)
+    return "\n".join(clip(line.rstrip("\r"), 2000) for line in lines)
+
+
+# --- Finding the old text
+
+
+def no_match(path: str, file: TextFile, old: str) -> ToolError:
+    near, causes = nearest_lines(file.text, old), ""
+    if file.guessed and not old.isascii():
+        causes += f" The file was read as {file.codec}, which is a guess: if it is not, give encoding."
+    if as_seen(old) in as_seen(file.text):
+        causes += mind_lookalikes(old + near.lstrip("\ufeff")) or mind_lookalikes(file.text.lstrip("\ufeff"))
+    return ToolError(f"old_text is not in {path}.{causes} Copy it from these real lines:\n{near}")
+
+
+def places_of(part: str, text: str) -> Iterator[int]:
+    """By str.find, whose time is linear however repetitive both are. That of a pattern is not."""
+    position = text.find(part)
+    while position >= 0:
+        yield position
+        position = text.find(part, position + len(part))
+
+
+def exact_matches(text: str, old: str, new: str) -> Iterator[Span]:
+    """A line break in the old text matches LF, CRLF or CR."""
+    if "\n" not in old or "\r" not in text:
+        yield from ((start, start + len(old), new) for start in places_of(old, text))
+        return
+
+    def advance(position: int, count: int) -> int:
+        """By that many characters, where a CRLF is one."""
+        while count:
+            stop = position + count + text.startswith("\r\n", position + count - 1)
+            count -= stop - position - text.count("\r\n", position, stop)
+            position = stop
+        return position
+
+    end = folded_end = 0
+    for place in places_of(old.replace("\r", "\n"), text.replace("\r\n", "\n").replace("\r", "\n")):
+        start = advance(end, place - folded_end)
+        end, folded_end = advance(start, len(old)), place + len(old)
+        yield start, end, new
+
+
+def loosened(lines: list[str]) -> str:
+    """Without the spaces around each line, and with one kind of quote."""
+    return re.sub('["‘’“”]', "'", "\n".join(line.lstrip(" \t").rstrip(" \t\r") for line in lines))
+
+
+def loose_matches(text: str, old: str, new: str) -> Iterator[Span]:
+    """Matches that differ only in indentation, trailing spaces or quote style, with the new text indented to fit."""
+    if not old.strip():
+        return
+    empty_lines = old[: old.rfind("\n", 0, len(old) - len(old.lstrip())) + 1]
+    old, new = old.removeprefix(empty_lines), new.removeprefix(empty_lines)
+    opens_line = bool(empty_lines or indent_of(old))
+    trailing = old[len(old.rstrip()) :]
+    takes_line_break = "\n" in trailing and not new.endswith(trailing)
+    if not takes_line_break:
+        new = new.removesuffix(trailing)
+    given = old.rstrip().split("\n")
+    lines = text.removeprefix("\ufeff").split("\n")
+    body, loose_text = loosened(given), loosened(lines)
+    if body not in loose_text:
+        return
+    starts = list(itertools.accumulate((len(line) + 1 for line in lines), initial=int(text.startswith("\ufeff"))))
+    loose_starts = [0, *(place + 1 for place in places_of("\n", loose_text))]
+    indent = functools.cache(lambda number: indent_of(lines[number]))
+
+    def real_place(place: int, number: int) -> int:
+        return starts[number] + len(indent(number)) + place - loose_starts[number]
+
+    line_break = "\n" if opens_line else ""
+    for found in places_of(line_break + body, line_break + loose_text):
+        first = bisect.bisect(loose_starts, found) - 1
+        last = first + len(given) - 1
+        if trailing and loose_text[found + len(body) : found + len(body) + 1] not in ("", "\n"):
+            continue
+        pairs = [(indent_of(line), indent(first + index)) for index, line in enumerate(given) if line.strip()]
+        from_first_word = not pairs[0][0] and pairs[1:] and all(typed == real for typed, real in pairs[1:])
+        with_indent = found == loose_starts[first] and not from_first_word
+        if (fitted := fit_indents(new, pairs, with_indent)) is not None:
+            start = starts[first] if with_indent else real_place(found, first)
+            end = min(starts[last + 1], len(text)) if takes_line_break else real_place(found + len(body), last)
+            yield start, end, fitted
+
+
+def fit_indents(new: str, pairs: list[tuple[str, str]], first_line_too: bool) -> str | None:
+    """The new text in the file's indentation. None if the pairs of typed and real indents contradict each other."""
+    pairs = pairs if first_line_too else pairs[1:]
+    indents = dict(pairs)
+    if any(indents[typed] != real for typed, real in pairs):
+        return None
+    first, *rest = new.split("\n")
+    return "\n".join(
+        [reindent(first, indents) if first_line_too else first, *(reindent(line, indents) for line in rest)]
+    )
+
+
+def reindent(line: str, indents: dict[str, str]) -> str:
+    """Carry a line from the model's indentation over to the file's, given some known pairs."""
+    if not line.strip() or not indents:
+        return line
+    widths = sorted((len(given.expandtabs(4)), real) for given, real in indents.items())
+    width, tabs = len(indent_of(line).expandtabs(4)), any("\t" in real for real in indents.values())
+    (low, shallow), (high, deep) = widths[0], widths[-1]
+    known, real = min(widths, key=lambda pair: abs(pair[0] - width))
+    scale = 1.0  # the file's characters for each of the model's columns
+    if high > low:
+        scale = (len(deep) - len(shallow)) / (high - low)
+    elif tabs:
+        scale = len(real) / known if known else 0.25
+    return ("\t" if tabs else " ") * max(len(real) + round((width - known) * scale), 0) + line.lstrip(" \t")
+
+
+def nearest_lines(text: str, old: str) -> str:
+    if len(text) < 1500:
+        return text or "(none: the file is empty, so use write_file)"
+    wanted = [line.strip() for line in old.split("\n")]
+    anchor = max(wanted, key=len)
+    words = sorted(set(re.findall(r"\w+", anchor)), key=len, reverse=True)[:6]
+    places = [list(itertools.islice(re.finditer(re.escape(word), text), 300)) for word in words]
+    hits = [match.start() for matches in places for match in matches]
+    starts = {text.rfind("\n", max(hit - 250, 0), hit) + 1 or (hit - 50 if hit > 250 else 0) for hit in hits}
+    candidates = {text[start : start + 300].partition("\n")[0].strip(): start for start in sorted(starts, reverse=True)}
+    position = candidates[close_matches(anchor[:300], candidates, cutoff=0)[0]] if candidates else 0
+    before = text[max(position - 4000, 0) : position].split("\n")[-wanted.index(anchor) - 3 :]
+    after = text[position : position + 4000].split("\n")[: len(wanted) - wanted.index(anchor) + 2]
+    return "\n".join(before) + "\n".join(after)
+
+
+# ======================================================================================================================
+# 11. Tools
+# ======================================================================================================================
+
+# --- What can be registered
+
+
+@dataclass
+class Tool:
+    """A function that the model can call. `@tool` makes one."""
+
+    name: str
+    description: str
+    function: Callable[..., object]
+    source: str = "built in"
+    timeout: float | None = None  # None if it keeps its own time
+    writes: bool = True
+    schema: Json | None = None  # in place of the signature; the arguments then go unchecked
+    guarded: bool = False  # it keeps to read-only mode by itself
+    tracked: bool = False  # it tells undo by itself what it changes
+
+    @functools.cached_property
+    def hints(self) -> Json:
+        return {} if self.schema else get_type_hints(self.function, include_extras=True)
+
+    @functools.cached_property
+    def validator(self) -> Any:
+        fields: Json = {}
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise UsageError("its arguments must be named, with no *args, **kwargs or /")
+            hint = self.hints.get(name, Any)
+            default = ... if parameter.default is parameter.empty else parameter.default
+            if hint is not Context:
+                # Under an alias, an argument may have any name, such as `schema` or `copy`.
+                aliased = Annotated[hint, pydantic.Field(alias=name)]  # type: ignore[valid-type]
+                fields[f"argument{len(fields)}"] = (aliased, default)
+        config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+        return pydantic.create_model(self.name, __config__=config, **fields)
+
+    @functools.cached_property
+    def specification(self) -> Json:
+        schema = self.schema or without_noise(self.validator.model_json_schema())
+        return {"name": self.name, "description": self.description, "parameters": schema}
+
+    def bind(self, arguments: Json) -> Json:
+        """The model's arguments, checked and converted, with the defaults filled in."""
+        if self.schema:
+            return arguments
+        schema = self.specification["parameters"]
+        required = schema.get("required", ())
+        given = {name: value for name, value in arguments.items() if value is not None or name in required}
+        try:
+            checked = self.validator.model_validate(given)
+        except pydantic.ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
+            form = f"{self.name}({', '.join(schema['properties'])})"
+            raise ToolError(f"Bad arguments ({'; '.join(faults)}). Call {form}.") from None
+        return dict(zip(schema["properties"], vars(checked).values(), strict=True))
+
+    def run(self, context: Context, arguments: Json) -> object:
+        passed = {name: context for name, hint in self.hints.items() if hint is Context}
+        with calling(context):
+            value = self.function(**arguments, **passed)
+            return asyncio.run(value) if inspect.iscoroutine(value) else value
+
+
+def without_noise(schema: Json) -> Json:
+    """Titles and defaults would cost tokens in every request."""
+    schema.pop("title", None)
+    schema.pop("additionalProperties", None)
+    for argument in schema["properties"].values():
+        argument.pop("title", None)
+        argument.pop("default", None)
+    return schema
+
+
+class Command(NamedTuple):
+    run: Callable[[Context, str], str | None]
+    help: str
+    source: str
+
+
+class Hook(NamedTuple):
+    function: Callable[..., Any]
+    source: str
+
+    def __call__(self, context: Context, *arguments: object) -> Any:
+        try:
+            with calling(context):
+                answer = self.function(context, *arguments)
+                return list(answer) if isinstance(answer, Iterator) else answer
+        except UsageError, ToolError, Stop:
+            raise
+        except Exception as error:
+            raise UsageError(f"A hook of {self.source} failed: {cause(error)}") from None
+
+
+HOOKS = (  # docs/plug-in-api.md says what each is given, and what it may return
+    "project_files", "settings", "first_run", "start", "doctor", "close",
+    "attach", "event", "summarise", "before_call", "before_write", "driver",
+)  # fmt: skip
+RESERVED_COMMANDS = {"/exit", "/quit"}  # the REPL adds its others
+
+
+class Registry:
+    """What one plug-in has registered, or all those of the process, or all those of an agent."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.tools: dict[str, Tool] = {}
+        self.commands: dict[str, Command] = {}
+        self.hooks: dict[str, list[Hook]] = {name: [] for name in HOOKS}
+        self.flags: dict[str, Json] = {}
+        self.included: list[str] = []  # the plug-ins, by their sources
+
+    def add_tool(self, new: Tool) -> None:
+        self.check_free("tool", new.name, self.tools)
+        if not re.fullmatch(r"[\w-]{1,64}", new.name, re.ASCII):
+            raise UsageError(f"the tool name {new.name} must be 1 to 64 ASCII letters, digits or underscores")
+        self.tools[new.name] = new
+
+    def check_free(self, kind: str, name: str, taken: Mapping[str, Tool | Command]) -> None:
+        if name in taken:
+            raise UsageError(f"the {kind} name {name} is already taken ({taken[name].source})")
+
+    def include(self, other: Registry) -> None:
+        """All that the other has or, if a name is taken, none of it."""
+        for name in other.tools:
+            self.check_free("tool", name, self.tools)
+        for name in other.commands:
+            self.check_free("command", name, self.commands)
+        self.tools |= other.tools
+        self.commands |= other.commands
+        self.flags = other.flags | self.flags
+        self.included += other.included or [other.source]
+        for name, hooks in other.hooks.items():
+            self.hooks[name] += hooks
+
+
+SHARED = Registry("built in")  # with the bundled plug-ins and the person's own, once they are loaded
+TOOL_HANDLERS = SHARED.tools
+REGISTERING = contextvars.ContextVar("registering", default=SHARED)
+
+
+def description_of(function: Callable[..., object], kind: str, purpose: str) -> str:
+    if not (description := " ".join((function.__doc__ or "").split())):
+        raise UsageError(f"the {kind} {function.__name__} needs a docstring, which {purpose}")
+    return description
+
+
+def register_tool[F: Callable[..., object]](function: F, **options: Any) -> F:
+    description = description_of(function, "tool", "tells the model when to use it")
+    registry = REGISTERING.get()
+    registry.add_tool(Tool(function.__name__, description, function, registry.source, **options))
+    return function
+
+
+@overload
+def tool[F: Callable[..., object]](function: F) -> F: ...
+@overload
+def tool[F: Callable[..., object]](*, timeout: float | None = ..., writes: bool = ...) -> Callable[[F], F]: ...
+def tool(function: Any = None, *, timeout: float | None = 120, writes: bool = True) -> Any:
+    """Make a typed function a tool, as `@tool` or `@tool(timeout=600)`. The model reads its docstring.
+
+    `writes=False` promises that it changes nothing, which lets it run in read-only mode.
+    """
+    register = functools.partial(register_tool, timeout=timeout, writes=writes)
+    return register(function) if function else register
+
+
+def command[F: Callable[[Context, str], str | None]](function: F) -> F:
+    """Make `def some_name(context, argument)` the command /some-name. Text that it returns is a task."""
+    name = "/" + function.__name__.replace("_", "-")
+    registry = REGISTERING.get()
+    if name in RESERVED_COMMANDS:
+        raise UsageError(f"the command name {name} is already taken (built in)")
+    if not re.fullmatch(r"/[a-z][a-z\d-]*", name):
+        raise UsageError(f"the command name {name} must be lower-case ASCII letters, digits or hyphens")
+    help_text = description_of(function, "command", "/help shows")
+    registry.commands[name] = Command(function, help_text, registry.source)
+    return function
+
+
+def hook[F: Callable[..., object]](name: str) -> Callable[[F], F]:
+    """Have a function called, with the context first, at the moment of that name."""
+    if name not in HOOKS:
+        raise UsageError(f'write @hook("NAME") with one of: {", ".join(HOOKS)}')
+
+    def register(function: F) -> F:
+        registry = REGISTERING.get()
+        registry.hooks[name].append(Hook(function, registry.source))
+        return function
+
+    return register
+
+
+def flag(name: str, **options: Any) -> None:
+    """Add a flag, with argparse's options. Its value is in `context.settings.flags`."""
+    if not re.fullmatch(r"--[a-z][a-z\d-]*", name):
+        raise UsageError(f"the flag {name} must look like --some-name")
+    REGISTERING.get().flags[name] = options
+
+
+def setting(*names: str) -> None:
+    """Declare settings, so that --doctor lists them and none is taken for a gateway's."""
+    SETTING_NAMES.extend(name for name in names if name not in SETTING_NAMES)
+
+
+# --- The context
+
+MAX_RESULT_TOKENS = 8000
+
+
+class PlugIns(Registry):
+    """An agent's registry, with what its plug-ins keep."""
+
+    def __init__(self) -> None:
+        super().__init__("the agent")
+        self.states: dict[type, Any] = {}
+        self.trusted: dict[Path, bytes] = {}
+        self.expected: dict[str, Callable[[], Iterable[Tool]]] = {}  # by the start of their names
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What a tool, command or hook may use. docs/plug-in-api.md describes it."""
+
+    workspace: Workspace  # these two are not for plug-ins
+    plug_ins: PlugIns
+    conversation: Conversation
+    model: Model | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.workspace.settings
+
+    @property
+    def workdir(self) -> Path:
+        return self.workspace.workdir
+
+    @property
+    def scratch(self) -> Path:
+        return self.workspace.scratch
+
+    @property
+    def read_only(self) -> bool:
+        return self.workspace.read_only
+
+    @property
+    def trusted(self) -> Mapping[Path, bytes]:
+        return self.plug_ins.trusted
+
+    @property
+    def output_tokens(self) -> int:
+        """The most that one result may take."""
+        windows = (reply.window for reply in reversed(self.conversation.replies) if reply.window)
+        return min(next(windows, DEFAULT_WINDOW) // 5, MAX_RESULT_TOKENS)
+
+    def state[T](self, kind: type[T]) -> T:
+        """This agent's one instance of a class, made when it is first asked for."""
+        if kind not in self.plug_ins.states:
+            self.plug_ins.states[kind] = kind()
+        instance: T = self.plug_ins.states[kind]
+        return instance
+
+    def notice(self, text: str, warning: bool = False) -> None:
+        self.workspace.emit(Notice(self.mask(text), warning))
+
+    def approve(self, question: Question) -> None:
+        self.workspace.approvals.approve(question)
+
+    def run_bash(self, command: str, timeout: float = 120, access: Access = "sandbox") -> str:
+        return run_command(self.workspace, command, timeout, access, self.output_tokens)
+
+    def expect_tools(self, prefix: str, load: Callable[[], Iterable[Tool]]) -> None:
+        """For tools that take time to list. `load` is called when they are first needed."""
+        self.plug_ins.expected[prefix] = load
+
+    def mask(self, text: str) -> str:
+        return str(self.workspace.secrets.mask(text))
+
+    def unmask(self, text: str, original: str = "") -> str:
+        return self.workspace.secrets.unmask(text, original)
+
+    def learn_secrets(self, variables: Mapping[str, str]) -> None:
+        self.workspace.secrets.learn(variables)
+
+    def safe_path(self, path: str, write: bool = False) -> Path:
+        return self.workspace.safe_path(path, write)
+
+    def resolve(self, path: str) -> Path:
+        return self.workspace.resolve(path)
+
+    def name_of(self, path: Path) -> str:
+        return self.workspace.snapshots.name_of(path)
+
+    def files(self) -> Iterator[tuple[str, os.stat_result]]:
+        """The workdir's files and folders, top level first, but for .git and builds' output."""
+        for name, status in itertools.islice(walk(self.workdir), MAX_TREE_FILES):
+            if name.rpartition("/")[2] not in UNWALKED:
+                yield name, status
+
+    def read_text(self, path: str) -> str:
+        return TextFile.load(self.workspace, self.resolve(path), path).text
+
+    def attach(self, path: str) -> UserMessage:
+        """A file as a message for the model, which then counts as having read it."""
+        result = read_file(self, path)
+        return UserMessage(fenced(path, self.mask(result.text)), image=result.image)
+
+    def seen(self) -> list[Path]:
+        """The files that the model has read, in whole or in part, the earliest first."""
+        return list(self.workspace.seen)
+
+    def has_seen(self, path: Path) -> bool:
+        return self.workspace.has_seen(path)
+
+    def note_seen(self, path: Path) -> None:
+        self.workspace.seen[path] = Seen(signature(path.stat()))
+
+
+CALLER = contextvars.ContextVar[Context]("caller")
+CALLS_UNDER_WAY: list[Context] = []  # for a thread that a plug-in starts, which has no CALLER
+
+
+@contextlib.contextmanager
+def calling(context: Context) -> Iterator[None]:
+    """Lets a plug-in that takes no context use `safe_path` and `run_bash`."""
+    CALLS_UNDER_WAY.append(context)
+    try:
+        with CALLER.set(context):
+            yield
+    finally:
+        CALLS_UNDER_WAY.remove(context)
+
+
+def callers_context() -> Context:
+    if context := CALLER.get(None):
+        return context
+    contexts = list(CALLS_UNDER_WAY)
+    if len({context.workspace for context in contexts}) != 1:
+        raise ToolError("This thread belongs to no one call. Pass it the Context, and use its methods.")
+    return contexts[-1]
+
+
+def safe_path(path: str, write: bool = False) -> Path:
+    """The real location of a path, if it is inside the workdir and is not protected. Raises if not."""
+    return callers_context().safe_path(path, write)
+
+
+def run_bash(command: str, timeout: float = 120, access: Access = "sandbox") -> str:
+    """Run a command in the sandbox and return its output. Raises ToolError, with it, if it fails."""
+    return callers_context().run_bash(command, timeout, access)
+
+
+def notify(context: Context, name: str, *arguments: object) -> None:
+    """Call the hooks that decide nothing. One that fails is named, and is not called again."""
+    hooks = context.plug_ins.hooks[name]
+    for listening in list(hooks):
+        try:
+            listening(context, *arguments)
+        except Exception as error:
+            hooks.remove(listening)
+            context.notice(cause(error), warning=True)
+
+
+# --- Running a call
+
+
+class Overdue(Exception):
+    """A plug-in has used up its time."""
+
+
+def limited_by_signal(work: Callable[[], object], seconds: float) -> object:
+    """On the main thread, the time limit and Ctrl-C can really stop a plug-in."""
+    expired = threading.Event()
+
+    def expire() -> None:
+        expired.set()
+        interrupt_main_thread()
+
+    timer = threading.Timer(seconds, expire)
+    timer.daemon = True
+    try:
+        timer.start()
+        try:
+            with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer
+                return work()
+        finally:
+            timer.cancel()
+    except KeyboardInterrupt:
+        if expired.is_set():
+            raise Overdue from None
+        raise
+
+
+def limited_by_thread(work: Callable[[], object], seconds: float) -> object:
+    """Elsewhere it gets a thread of its own, which is cancelled, and left behind if it goes on."""
+    cancellation = Cancellation()
+
+    def cancellable() -> object:
+        CANCELLATION.set(cancellation)
+        return work()
+
+    running = in_background(cancellable)
+    try:
+        return wait_for(running, seconds)
+    except TimeoutError:
+        if running.done():  # the plug-in's own
+            raise
+        raise Overdue from None
+    finally:
+        cancellation.request()
+        with contextlib.suppress(TimeoutError):
+            running.exception(timeout=2)  # so that a command of its own is ended first
+
+
+def run_in_time(handler: Tool, context: Context, arguments: Json) -> object:
+    work = functools.partial(handler.run, context, arguments)
+    limited = limited_by_signal if on_main_thread() else limited_by_thread
+    try:
+        return limited(work, handler.timeout) if handler.timeout else work()
+    except Overdue:
+        raise ToolError(f"{handler.name} timed out after {handler.timeout:g} s.") from None
+    except Terminated:
+        raise
+    except SystemExit as error:
+        raise ToolError(f"{handler.name} exited with {error.code}.") from None
+
+
+def run_tool(context: Context, call: Call) -> object:
+    tools = context.plug_ins.tools
+    if call.name not in tools:
+        raise ToolError(f"Unknown tool {call.name}. Use one of: {', '.join(tools)}.")
+    if call.problem:
+        raise ToolError(call.problem)
+    handler = tools[call.name]
+    arguments = handler.bind(call.arguments)
+    for before_call in context.plug_ins.hooks["before_call"]:
+        arguments = before_call(context, call.name, arguments) or arguments
+    if handler.writes and not handler.guarded:
+        context.workspace.check_writable()
+    turn = context.workspace.turn
+    may_change_anything = handler.writes and not handler.tracked
+    with (
+        turn.running_tool(handler.writes),
+        turn.watching() if may_change_anything else contextlib.nullcontext(),
+    ):
+        return run_in_time(handler, context, arguments)
+
+
+def dispatch(context: Context, call: Call) -> ToolResult:
+    """Run one call. Whatever goes wrong becomes a result that the model can act on."""
+    try:
+        value = run_tool(context, call)
+        if not isinstance(value, str | ToolResult | None):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        result = value if isinstance(value, ToolResult) else ToolResult(text=value or "")
+    except Stop:
+        raise
+    except Exception as error:
+        result = ToolResult(text=cause(error), error=True, refused=isinstance(error, Refusal))
+    text = context.mask(result.text)
+    text = clip(text, characters_within(text, context.output_tokens)) if text.strip() else "(no output)"
+    diff = context.mask(result.diff)
+    return replace(result, id=call.id, name=call.name, text=text, diff=diff, at=time.time())
+
+
+# --- The four tools
+
+MAX_TIMEOUT = 86400
+PAGE_LINES = 2000
+
+
+def core_tool[F: Callable[..., object]](function: F) -> F:
+    return register_tool(function, guarded=True, tracked=True)
+
+
+@core_tool
+def bash(context: Context, command: str, timeout: float = 120, access: Access = "sandbox") -> str:
+    """Run a shell command in the workdir, to test, search (grep -rn), move files or use git. No stdin;
+    cd does not carry over. timeout is in seconds (120). End with & to keep a server running. Set
+    access only after the sandbox has blocked the command: it asks the user."""
+    if not 0 < timeout <= MAX_TIMEOUT:
+        raise ToolError(f"timeout is in seconds, from 1 to {MAX_TIMEOUT}.")
+    return context.run_bash(command, timeout, access)
+
+
+@tool(timeout=None, writes=False)
+def read_file(
+    context: Context,
+    path: str,
+    offset: int = 1,
+    limit: int = PAGE_LINES,
+    encoding: str = "",
+) -> ToolResult:
+    """Read a text file or image, or list a folder. Give offset (a line, from 1) and limit only for
+    long files."""
+    workspace = context.workspace
+    real = existing_path(workspace, path)
+    if limit < 1:
+        raise ToolError("limit must be 1 or more.")
+    pager = Pager(max(offset, 1), limit, context.output_tokens, workspace.secrets)
+    if real.is_dir():
+        return ToolResult(text=pager.of_folder(real).text or "(empty folder)", bulky=True)
+    status = regular_file(workspace, real, path)
+    with real.open("rb") as file:
+        head = file.read(MB) + file.readline(MB)
+    if image := image_in(real, path, head):
+        return image
+    if offset > 1 and b"PRIVATE KEY" in head:  # the middle of a key has no shape, so learn it whole
+        context.mask(decode(head))
+
+    read_as = text_encoding(head, path, status.st_size, encoding)
+    page = pager.of_file(real, read_as.codec)
+    if "\ufffd" in page.text and head.isascii() and not encoding:  # the other text starts further on
+        read_as = encoding_of(pager.of_file(real, "latin-1").text.encode("latin-1", "replace"))
+        page = pager.of_file(real, read_as.codec)
+    if not page.text and offset > 1:
+        raise ToolError(f"{path} has fewer than {offset} lines.")
+    note_read(context, real, signature(status), pager.first, page)
+    text = page.text or "(empty file)"
+    if read_as.guessed and not text.isascii():
+        text += f"{read_as.note[:-1]} If it looks wrong, read it with another encoding.]"
+    return ToolResult(text=text, bulky=True)
+
+
+def note_read(context: Context, real: Path, version: int, first: int, page: Page) -> None:
+    known = context.workspace.seen.get(real)
+    if not known or known.signature != version:
+        known = Seen(version)
+    if known.reached < math.inf:
+        joins_on = first <= known.reached and page.whole_lines
+        reached = max(known.reached, page.following) if joins_on else known.reached
+        context.workspace.seen[real] = Seen(version, reached, len(context.conversation.replies))
+
+
+def check_replaceable(context: Context, real: Path, path: str) -> None:
+    known = context.workspace.seen.get(real)
+    advice = "Read it with read_file first, or use edit_file."
+    if known and not context.has_seen(real):
+        raise Refusal(f"Not written: {path} has changed since you read it. {advice}")
+    if not known or known.reached < math.inf:
+        raise Refusal(f"Not written: {path} has content that you have not read. {advice}")
+    if known.step == len(context.conversation.replies):
+        fault = f"you had not yet seen {path} when you made this call"
+        raise Refusal(f"Not written: {fault}. Check it, and call again.")
+
+
+class Write(NamedTuple):
+    """A change that a file tool is about to make."""
+
+    tool: str
+    path: Path
+    before: str
+    after: str
+    syntax_error: str  # only if the change brings it
+
+
+class Saver(NamedTuple):
+    """Puts a file tool's change on the disk."""
+
+    context: Context
+    tool: str
+    real: Path
+    path: str
+
+    def save(self, file: TextFile, changed: TextFile, done: str) -> ToolResult:
+        workspace = self.context.workspace
+        exists = self.real.exists()
+        if changed.text.count("\ufffd") > file.text.count("\ufffd") and SURROGATE.search(file.text):
+            raise ToolError("\ufffd stands for bytes that are not text, which would be lost. Edit around them.")
+        if changed.data == file.data and exists:
+            fault = f"the new text is the same as what {self.path} holds"
+            raise ToolError(f"Nothing changed, as {fault}. Send the corrected text.")
+        fault = syntax_error(self.path, changed.text)
+        if fault and file.text and syntax_error(self.path, file.text):
+            fault = ""
+        for before_write in self.context.plug_ins.hooks["before_write"]:
+            before_write(self.context, Write(self.tool, self.real, file.text, changed.text, fault))
+
+        known = None if exists else Seen(0, math.inf)
+        if exists and workspace.has_seen(self.real):
+            known = workspace.seen[self.real]
+        diff = diff_of(file.text, changed.text)
+        workspace.write(self.real, changed.data, self.context.mask(diff))
+        if known:  # what the model had read, it still knows
+            workspace.seen[self.real] = known._replace(signature=signature(self.real.stat()))
+        warning = f"\nWarning: it now has a syntax error: {fault}" if fault else ""
+        return ToolResult(text=done + warning, diff=diff)
+
+
+@core_tool
+def write_file(context: Context, path: str, content: str, encoding: str = "") -> ToolResult:
+    """Create a new file, with its folders. To change a file use edit_file: this erases all that it held."""
+    workspace = context.workspace
+    workspace.check_writable()
+    real = workspace.resolve(path)
+    save = Saver(context, "write_file", real, path).save
+    if not real.exists():
+        if twins := twins_of(real):
+            twin = context.name_of(twins[0])
+            hint = mind_lookalikes(path + twin)
+            raise ToolError(f"Not created, as nearly the same name exists.{hint} Use {twin}")
+        return save(TextFile(), fresh_file(context.unmask(content), encoding), f"Created {path}.")
+
+    codec, mark = codec_named(encoding) if encoding else ("", "")
+    try:
+        file = TextFile.load(workspace, real, path, encoding)
+    except ToolError:  # it is to be converted
+        file = TextFile.load(workspace, real, path)
+    if file.data:
+        check_replaceable(context, real, path)
+    content = context.unmask(content, file.text).replace("\r\n", "\n").removeprefix("\ufeff")
+    if not encoding:
+        file.check_guess(content)
+    elif codec != file.codec or (mark and not file.text.startswith(mark)):
+        converted = fresh_file(content.replace("\n", file.ending_at(0)[0]), encoding)
+        return save(file, converted, f"Wrote {path}, converted from {file.codec} to {encoding}.")
+    after_mark = int(file.text.startswith("\ufeff"))
+    return save(file, file.spliced([(after_mark, len(file.text), content)]), f"Wrote {path}.")
+
+
+@core_tool
+def edit_file(
+    context: Context,
+    path: str,
+    old_text: str,
+    new_text: str,
+    replace_all: bool = False,
+    encoding: str = "",
+) -> ToolResult:
+    """Change a file: replace old_text, copied exactly from it, with new_text. It must match once,
+    unless replace_all. To add to the end of the file, leave old_text empty."""
+    workspace = context.workspace
+    workspace.check_writable()
+    real = existing_path(workspace, path)
+    file = TextFile.load(workspace, real, path, encoding)
+    if not workspace.resolve(path).exists():
+        path = context.name_of(real)
+    save = Saver(context, "edit_file", real, path).save
+    old = context.unmask(old_text, file.text).replace("\r\n", "\n")
+    new = context.unmask(new_text, file.text).replace("\r\n", "\n")
+    if old.isascii() and not encoding:  # other old text, if it matches, confirms the guess
+        file.check_guess(new)
+    if not old:
+        starts_line = file.text[-1:] in ("", "\n", "\ufeff") or new.startswith("\n")
+        addition = (len(file.text), len(file.text), new if starts_line else f"\n{new}")
+        return save(file, file.spliced([addition]), f"Added to the end of {path}.")
+
+    spans = list(exact_matches(file.text, old, new)) or list(loose_matches(file.text, old, new))
+    if not spans:
+        raise no_match(path, file, old)
+    if len(spans) > 1 and not replace_all:
+        lines = ", ".join(str(file.text.count("\n", 0, start) + 1) for start, _, _ in spans[:10])
+        advice = "Add a neighbouring line, or set replace_all."
+        raise ToolError(f"old_text matches {len(spans)} times (lines {lines}). {advice}")
+    done = f"Edited {path}." if len(spans) == 1 else f"Edited {path} in {len(spans)} places."
+    return save(file, file.spliced(spans), done)
+
+
+# ======================================================================================================================
+# 12. Loading plug-ins
+# ======================================================================================================================
+
+MAX_PLUG_IN_BYTES = 20 * MB
+LOADING_SHARED = threading.Lock()
+type Warn = Callable[[str], None]
+
+
+def read_plug_in_files(paths: Iterable[Path], warn: Warn) -> dict[Path, bytes]:
+    """Read once, so that what is trusted and what runs are the same bytes."""
+    files: dict[Path, bytes] = {}
+    for path in filter(os.path.isfile, paths):
+        try:
+            if path.stat().st_size + sum(map(len, files.values())) > MAX_PLUG_IN_BYTES:
+                raise UsageError(f"a folder's tools may take {MAX_PLUG_IN_BYTES // MB} MB at most")
+            files[path] = path.read_bytes()
+        except (OSError, UsageError) as error:
+            warn(f"Skipped {path}: {cause(error)}")
+    return files
+
+
+def is_trusted(workspace: Workspace, title: str, files: dict[Path, bytes], shown: str = "") -> bool:
+    """Whether the person lets exactly this content run. They are asked once in each workdir."""
+    digests = [(str(path), digest_of(data)) for path, data in files.items()]
+    rule = f"trust: {digest_of(repr(digests).encode())}"
+    approvals = workspace.approvals
+    if approvals.allowed(rule) or approvals.allowed("project-tools"):
+        return True
+    subject = "\n".join([*map(workspace.snapshots.name_of, files), clip(shown, 4000)]).strip()
+    try:
+        approvals.approve(Question(f"{title} to run outside the sandbox", subject, "--allow project-tools"))
+    except Refusal:
+        return False
+    approvals.remember(rule)
+    return True
+
+
+def load_plug_in(registry: Registry, source: str, run_module: Callable[[], object], warn: Warn) -> None:
+    """All that a plug-in registers, or none."""
+    own = Registry(source)
+    try:
+        with REGISTERING.set(own), contextlib.redirect_stdout(sys.stderr):
+            run_module()
+        registry.include(own)
+    except (Exception, SystemExit) as error:
+        warn(f"Skipped the plug-in {source}: {cause(error)}")
+
+
+def load_files(registry: Registry, files: dict[Path, bytes], warn: Warn) -> None:
+    def run_module(path: Path) -> None:
+        module = ModuleType(f"onefold_plug_in_{path.stem}")
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module
+        exec(compile(decode(files[path]), path, "exec"), vars(module))
+
+    for path in files:
+        load_plug_in(registry, str(path), functools.partial(run_module, path), warn)
+
+
+def load_bundled(folder: Path, warn: Warn) -> None:
+    """As a package, so that each can keep most of its code in modules that load when first used."""
+    package = ModuleType(BUNDLED.name)
+    package.__path__ = [str(folder)]
+    sys.modules[BUNDLED.name] = package
+    for path in sorted(folder.glob("[a-z]*")):
+        if path.suffix == ".py" or (path / "__init__.py").is_file():
+            name = f"{BUNDLED.name}.{path.stem}"
+            load_plug_in(SHARED, name, functools.partial(importlib.import_module, name), warn)
+
+
+def bundled_needs_trust(settings: Settings) -> bool:
+    """Whether agent.py is a copy in someone's project, so that the folder beside it may be theirs."""
+    home = AGENT_FILE.parent
+    if __name__ != "__main__" and Path(sys.path[0]).resolve() != home:
+        return False  # it was installed
+    project = repository_root(settings.workdir) or settings.workdir
+    if any(home.is_relative_to(root.resolve()) for root in (project, *settings.flags.add_dir)):
+        return True
+    return bool(repository_root(home)) and not git(home, "ls-files", AGENT_FILE.name)
+
+
+def trusted_bundled(workspace: Workspace) -> Path | None:
+    """The folder to load the bundled plug-ins from. If it took trust, a copy of the trusted bytes."""
+    if not BUNDLED.is_dir():
+        return None
+    if not bundled_needs_trust(workspace.settings):
+        return BUNDLED
+    files = read_plug_in_files(sorted(BUNDLED.rglob("*.py")), workspace.warn)
+    if files and not is_trusted(workspace, "the plug-ins beside agent.py", files):
+        workspace.warn(f"Skipped {BUNDLED}: it is not trusted (see --allow project-tools).")
+        return None
+    copy = workspace.scratch / BUNDLED.name
+    for path, data in files.items():
+        write_bytes(copy / path.relative_to(BUNDLED), data)
+    return copy
+
+
+def load_shared(settings: Settings, bundled: Path | None, warn: Warn) -> None:
+    if bundled:
+        load_bundled(bundled, warn)
+    own = sorted(settings.config_folder.glob("tools/*.py"))
+    load_files(SHARED, read_plug_in_files(own, warn), warn)
+
+
+def load_project(context: Context) -> None:
+    """The plug-ins in .onefold/, if the person trusts them and whatever else there would run."""
+    workspace = context.workspace
+    folder = workspace.workdir / ".onefold"
+    if not folder.is_dir():
+        return
+    sources = sorted(folder.glob("tools/*.py"))
+    others = [*listed(context) for listed in context.plug_ins.hooks["project_files"]]
+    listings = [path for path in others if path.parent == folder and path.suffix == ".json"]
+    scripts = [path for path in others if path not in listings]
+    # Remembered answers depend on this order.
+    files = read_plug_in_files([*scripts, *sources, *listings], workspace.warn)
+    shown = "\n".join(decode(files[path]) for path in listings if path in files)
+    if files and not is_trusted(workspace, "this project's own tools", files, shown):
+        workspace.warn(f"Skipped the tools in {folder}: they are not trusted (see --allow project-tools).")
+        return
+    context.plug_ins.trusted = files
+    load_files(context.plug_ins, {path: files[path] for path in sources if path in files}, workspace.warn)
+
+
+def load_plug_ins(context: Context) -> None:
+    """The bundled ones and the person's own load once in a process, and a project's for each agent."""
+    workspace = context.workspace
+    with calling(context):
+        with LOADING_SHARED:
+            if not SHARED.included:
+                load_shared(workspace.settings, trusted_bundled(workspace), workspace.warn)
+        context.plug_ins.include(SHARED)
+        load_project(context)
+
+
+def add_expected_tools(context: Context) -> None:
+    expected = context.plug_ins.expected
+    for prefix, load in list(expected.items()):
+        for new in load():
+            try:
+                context.plug_ins.add_tool(new)
+            except UsageError as error:
+                context.notice(f"Skipped a tool of {new.source}: {error}.", warning=True)
+        del expected[prefix]  # only now, so that it is waited for again after Ctrl-C
+
+
+def tool_specifications(context: Context) -> list[Json]:
+    tools = context.plug_ins.tools
+    for name, handler in list(tools.items()):
+        try:
+            json.dumps(handler.specification)
+        except Exception as error:
+            del tools[name]
+            reason = one_line(cause(error), 200)
+            context.notice(f"Skipped the tool {name} in {handler.source}: {reason}", warning=True)
+    return [handler.specification for handler in tools.values()]
+
+
+# ======================================================================================================================
+# 13. The prompt
 # ======================================================================================================================
 
 RULES = """\
@@ -5840,11 +6369,12 @@ READ_ONLY_NOTES = frozendict({
     True: "[Read-only mode: explore and propose a plan. Change nothing.]",
     False: "[Read-only mode is over. You may make changes.]",
 })  # fmt: skip
-MAX_INSTRUCTIONS, MAX_TASK = 32_000, 4 * MB
-MAX_NAMED_FILES, MAX_NAMED_FILE_BYTES, MAX_SEARCHED_FILES, MAX_SEARCHED_TASK = 4, 4000, 1000, 20_000
-UNSHOWN = re.compile(  # in a file's name or text; such a file is attached only if the task names it
-    r"(?i)secret|credential|passw(or)?d|(private|api|access).?key|token\W{0,2}[:=]|://[^/\s]{1,99}@"
-)
+MAX_INSTRUCTIONS = 32_000
+MAX_TASK = 4 * MB
+MAX_SEARCHED_TASK = 20_000  # characters in which files' names are looked for
+MAX_NAMED_FILES = 4
+MAX_NAMED_FILE_BYTES = 4000
+MARKED_FILE = r'(?<![!-~])@(?:"([^"\n]+)"|([^\s，。；：！？]+))'
 FILE_NAME = r"(?<![\w./-])[\w./-]*\w\.(?a:\w{1,8}(?![\w/]))"
 
 
@@ -5853,655 +6383,87 @@ def file_names(text: str) -> list[str]:
     return list(dict.fromkeys(re.findall(FILE_NAME, text, re.ASCII) + re.findall(FILE_NAME, text)))
 
 
-def instructions(settings: Settings) -> Iterator[str]:
+def instructions(workspace: Workspace) -> Iterator[str]:
     """AGENTS.md from the config folder, then from the repository's root down to the workdir."""
-    chain = [settings.workdir, *workspace.above]
-    for folder in [settings.config_folder, *reversed(chain)]:
-        path = next((path for name in ("AGENTS.md", "CLAUDE.md") if (path := folder / name).is_file()), None)
+    config = workspace.settings.config_folder
+    chain = [*reversed(workspace.above), workspace.workdir]
+    for folder in [config, *chain]:
+        path = next(filter(Path.is_file, (folder / "AGENTS.md", folder / "CLAUDE.md")), None)
+        if not path:
+            continue
         # A cloned repository's link must not pull in a file from elsewhere.
-        inside = path and path.resolve().is_relative_to(chain[-1]) and not workspace.is_protected(path.resolve())
-        if path and (inside or folder == settings.config_folder):
+        real = path.resolve()
+        if folder == config or (real.is_relative_to(chain[0]) and not workspace.is_protected(real)):
             with contextlib.suppress(OSError), path.open("rb") as file:
                 text = decode(file.read(MB), noted=True).replace("\r\n", "\n").strip()
                 yield f"Instructions from {path}:\n{clip(text, MAX_INSTRUCTIONS)}"
 
 
 def folder_view(workdir: Path) -> str:
-    """Goes with the first task and not in the system prompt, which conversations can then share in a cache."""
-    found = itertools.islice(walk(workdir), 500)  # the top level comes first
-    names = [f"{name}/" if stat.S_ISDIR(status.st_mode) else name for name, status in found if "/." not in f"/{name}"]
+    """Goes with the first task, so that conversations can share the system prompt in a cache."""
+    names = []
+    for name, status in itertools.islice(walk(workdir), 500):  # the top level comes first
+        if "/." not in f"/{name}":
+            names.append(f"{name}/" if stat.S_ISDIR(status.st_mode) else name)
     if len(", ".join(names)) > 400:
         names = [name for name in names if "/" not in name[:-1]]
     return f"Files in the workdir: {one_line(', '.join(sorted(names)), 400) or 'none'}"
 
 
-def fenced(title: str, text: str) -> str:
-    fence = "`" + max(["``", *re.findall(r"`{3,}", text)], key=len)
-    return f"{title}:\n{fence}\n{text.rstrip()}\n{fence}"
-
-
-def attach(name: str) -> UserMessage:
-    result = read_file(name)
-    return UserMessage(fenced(name, workspace.secrets.mask(result.text)), image=result.image)
-
-
-def system_prompt(settings: Settings) -> str:
-    system = {"win32": "Windows", "darwin": "macOS"}.get(sys.platform, sys.platform.capitalize())
+def system_prompt(workspace: Workspace) -> str:
     prompt = SYSTEM_PROMPT.format(
-        system=system, shell=workspace.shells.name, date=time.strftime("%Y-%m-%d"), workdir=settings.workdir
+        system={"win32": "Windows", "darwin": "macOS"}.get(sys.platform, sys.platform.capitalize()),
+        shell=workspace.shells.name,
+        date=time.strftime("%Y-%m-%d"),
+        workdir=workspace.workdir,
     )
-    added = [f"Also allowed: {', '.join(map(str, workspace.roots[1:]))}"] if workspace.roots[1:] else []
-    return "\n\n".join([prompt, *added, *instructions(settings)])
+    added = ", ".join(map(str, workspace.roots[1:]))
+    parts = [prompt, added and f"Also allowed: {added}", *instructions(workspace)]
+    return "\n\n".join(filter(None, parts))
 
 
-def holds_secrets(path: Path) -> bool:
+def holds_secrets(context: Context, path: Path) -> bool:
     """By its name or, if it is small enough to be attached unasked, by its text."""
     if re.search(r"(?i)secret|credential|passw(or)?d|token", path.name):
         return True
     if not path.is_file() or path.stat().st_size > MAX_NAMED_FILE_BYTES:
         return False
     text = decode(path.read_bytes())
-    return workspace.secrets.mask_text(text) != text
+    return context.mask(text) != text
 
 
-def named_files(task: str, emit: Emit) -> Iterator[UserMessage]:
+def named_files(context: Context, task: str) -> Iterator[UserMessage]:
     """Files given as @path, and small ones that the task names, which saves the model a step."""
-    marked = [quoted or word for quoted, word in re.findall(r'(?<![!-~])@(?:"([^"\n]+)"|([^\s，。；：！？]+))', task)]
+    marked = [quoted or word for quoted, word in re.findall(MARKED_FILE, task)]
     shown: set[Path] = set()
     for written in list(dict.fromkeys([*marked, *file_names(task)]))[:100]:
-        name = written if os.path.exists(workspace.workdir / written) else written.rstrip(".,;:!?)")
-        if not os.path.exists(workspace.workdir / name):
+        readings = (written, written.rstrip(".,;:!?)"))
+        name = next((name for name in readings if os.path.exists(context.workdir / name)), None)
+        if name is None:
             continue
         try:
-            real = workspace.resolve(name)
-            if is_secret_file(real.name) or (written not in marked and holds_secrets(real)):
-                raise ToolError(f"{name} holds secrets.")
-            small = real.is_file() and real.stat().st_size <= MAX_NAMED_FILE_BYTES and len(shown) < MAX_NAMED_FILES
-            if real not in shown and (small or written in marked):
+            real = context.resolve(name)
+            if is_secret_file(real.name) or (written not in marked and holds_secrets(context, real)):
+                raise Refusal(f"{name} holds secrets.")
+            is_small = real.is_file() and real.stat().st_size <= MAX_NAMED_FILE_BYTES
+            wanted = written in marked or (is_small and len(shown) < MAX_NAMED_FILES)
+            if wanted and real not in shown:
                 shown.add(real)
-                yield attach(name)
+                yield context.attach(name)
         except (ToolError, OSError) as error:
             if written in marked:
-                emit(Notice(f"Not attached: {cause(error)}", True))
+                context.notice(f"Not attached: {cause(error)}", warning=True)
 
 
-def small_files(names: Iterable[str], tokens: int) -> Iterator[UserMessage]:
-    """As many of these files as fit in so many tokens, but for those that the model has seen as they are."""
-    for name in names:
-        with contextlib.suppress(ToolError, OSError):
-            size = (real := workspace.resolve(name)).stat().st_size
-            if size <= min(MAX_NAMED_FILE_BYTES, 3 * tokens) and not workspace.has_seen(real):
-                yield (message := attach(name))
-                tokens -= tokens_of(message)
-
-
-def words_of(text: str) -> set[str]:
-    return set(re.findall(r"[a-z\d_]{3,}|[\u4e00-\u9fff]{2}", text.lower()))
-
-
-def related_files(task: str) -> list[str]:
-    """Small files that share a rare word with the task, or that a file named in it refers to. The likeliest first."""
-    texts = {}
-    for name, status in itertools.islice(walk(workspace.workdir), MAX_SEARCHED_FILES):
-        if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_NAMED_FILE_BYTES and "/." not in f"/{name}":
-            with contextlib.suppress(ToolError, OSError):
-                texts[name] = TextFile.load(workspace.resolve(name), name).text
-    private = {name for name, text in texts.items() if UNSHOWN.search(f"{name} {text}") or is_secret_file(name)}
-    private |= ignored_by_git(workspace.workdir, texts)
-    named = [name for name in texts if Path(name).name in task]
-    asked, referred = words_of(task), words_of(" ".join(texts[name] for name in named))
-    hits = {name: asked & words_of(f"{name} {text}") | referred & {Path(name).stem} for name, text in texts.items()}
-    spread = collections.Counter(itertools.chain(*hits.values()))
-    scores = {name: sum(1 / spread[word] for word in found if spread[word] <= 4) for name, found in hits.items()}
-    others = sorted(texts.keys() - private - set(file_names(task)))
-    return sorted(filter(scores.get, others), key=scores.__getitem__, reverse=True)[:MAX_NAMED_FILES]
-
-
-def definition_end(lines: list[str], end: int) -> int:
-    """Where the definition that opens these lines ends, or the later one that holds line `end`."""
-    depth = len(indent_of(lines[0]))
-    for index, line in enumerate(lines[end:], end):
-        if line.strip() and len(indent_of(line)) <= depth and line.strip()[0] not in "){":
-            return index + 1 if len(indent_of(line)) == depth and line.strip() in ("}", "};", "end") else end
-        end = index + 1 if line.strip() else end
-    return end
-
-
-def named_definitions(task: str) -> Iterator[UserMessage]:
-    """From files too long to attach, the functions and classes that the task names."""
-    for name in file_names(task)[:MAX_NAMED_FILES]:
-        with contextlib.suppress(ToolError, OSError):
-            if MAX_NAMED_FILE_BYTES < (status := (real := workspace.resolve(name)).stat()).st_size <= MB:
-                lines, words = TextFile.load(real, name).text.splitlines(), set(re.findall(r"\w+", task, re.ASCII))
-                starts = [i for i, line in enumerate(lines) if words & set(DEFINITION.findall(line))]
-                for start in starts[:2]:
-                    part = "\n".join(lines[start : start + definition_end(lines[start:], 1)])
-                    if len(part) <= MAX_NAMED_FILE_BYTES:
-                        workspace.seen[real] = (signature(status), 1)
-                        yield UserMessage(workspace.secrets.mask(fenced(f"Part of {name}", part)))
-
-
-def attachments(task: str, model: Model | None, emit: Emit) -> Iterator[UserMessage]:
-    if model and model.local:  # it is poor at finding its way
-        yield from small_files(related_files(task), model.window // 5)
-        yield from named_definitions(task)
-    yield from named_files(task, emit)
+def attachments(context: Context, task: str) -> Iterator[UserMessage]:
+    for attach in context.plug_ins.hooks["attach"]:
+        for message in attach(context, task) or ():
+            yield replace(message, text=context.mask(message.text))
+    yield from named_files(context, task)
 
 
 # ======================================================================================================================
-# 12. Small models
-# ======================================================================================================================
-
-# --- From code blocks to edits
-
-SUFFIXES = (
-    "py|[jt]sx?|json|md|txt|[ct]sv|sh|bat|ps1|ya?ml|toml|ini|cfg|conf|html|css|xml|sql|go|rs|rb|java|php|[ch]|cpp"
-)
-NEW_FILE = re.compile(  # Chinese has no spaces, so it is part of a name only if that stands apart and has no such word
-    r"(?:(?<=[\s`“《*])(?![^\s.]{0,99}[建写改个的到在把为成])[\w./\u4e00-\u9fff-]{1,99}|(?<![\w./-])[\w./-]{1,99})"
-    rf"(?<!Node|Next)(?<!Vue)\.(?:{SUFFIXES})(?![\w/(])|Makefile|Dockerfile|\.gitignore",
-    re.ASCII,
-)
-COMMENT = re.compile(r"\s*(#|//|/\*|<!--|\.\.\.|…)")
-ELISION = re.compile(
-    r"(?im)^[^\w\n]{0,99}(\.\.\.|…|(the )?rest of|existing|other (code|settings)|其[他余])"
-    r"|(#|//) .{0,40}(unchanged|same as before|remains? the same|rest of the (code|file)|不变|省略)"
-)
-REMOVAL = re.compile(r"(?i)\b(remove|delete|drop|get rid|take out)|删|去掉|移除")
-RENAMING = re.compile(r"(?i)\b(renam|name\b|call it|called|replace|change (\S+ ){1,3}to\b)|名|[改换][成为]")
-ADDITION = re.compile(r"(?i)\b(add|append|insert)\b|加|新增")
-SURROUNDINGS = re.compile(  # what a task names only as a place or a pattern, as in "remove the print from load"
-    r"(?ai)\b(from|in|inside|like|keep|leave|except|so) (the )?((function|class|section) )?\w+"
-    r"|\b\w+ ?(函数|类)?[里中]|保留 ?\w+"
-)
-METHOD = re.compile(  # the functions that DEFINITION does not see, in Go and JavaScript
-    r"(?m)^[ \t]*+(?:func \([^)\n]*\) |(?:\w+ ){0,2})(?!(?:if|for|while|switch|catch|func|function)\b)(\w+)"
-    r"(?:\(.*\{$| = .*=>)"
-)
-SETTING = re.compile(  # or a section, a decorator, the main guard or a line of the file's opening
-    r"(?m)^[ \t]*+(?:export |const )?(?!(?:else|try|except|finally)\b|\d)([\w.-]++) ?[=:](?!//)"
-    r'|"([\w.-]++)" ?:|^[ \t]*+(?:@|\[++|if (?=__name__))([\w.-]+)'
-    r"|^(?:from \S+ )?(#!|package |import )"
-)
-ILLUSTRATION = re.compile(  # the label of a block that shows how things were, or what a run looks like
-    r"(?i)^\W*(\w+ ){0,2}(output|usage|before|original)( (code|example|was|is|\w+ be))?\W*$"
-    r"|^\W*\w{0,4}(输出|输出结果|运行结果|用法|使用示例|修改前|原代码)(如下)?\W*$"
-)
-SHELL_LANGUAGES, SCRIPTS = ("bash", "sh", "shell", "console", "cmd", "bat", "powershell"), (".sh", ".bat", ".ps1")
-COMMAND = re.compile(r"(\$ )?(mv|cp|rm|mkdir|touch|ls|cat|echo|grep|sed|awk|find|git|python3?|pytest|node) [^\s=<>~]")
-MAX_BLOCKS, MAX_COMPARED = 8, 2000  # of words or lines
-
-
-class Block(NamedTuple):
-    label: str  # the line before it, or its own first line if that only names a file
-    language: str
-    text: str
-
-
-def code_blocks(text: str) -> Iterator[Block]:
-    """Only blocks that are closed. A fence that names a language opens one, also inside another."""
-    fences: list[re.Match[str]] = []
-    for fence in re.finditer(r"(?m)^( {0,8})(`{3,}+) ?(\w*+)[^`\n]*+$", text[:100_000]):
-        if fence[3] or not fences:
-            fences.append(fence)
-        elif len(fence[2]) >= len(fences[-1][2]) and (opening := fences.pop()) and not fences:
-            body = re.sub(f"(?m)^{opening[1]}", "", text[opening.end() + 1 : fence.start()])
-            title = re.match(rf"(?:#|//) ?(?:File:? )?(?:{NEW_FILE.pattern}):?\n+", body)
-            before = text[: opening.start()].rstrip().rpartition("\n")[2][-300:]
-            if (body := body[title.end() :] if title else body).strip():
-                language = opening[3].lower() or ("sh" if COMMAND.match(body) else "")
-                yield Block(title[0] if title else before, language, body)
-
-
-def likeness(first: str, second: str) -> float:
-    words = (re.findall(r"\w+|\S", text[: 20 * MAX_COMPARED])[:MAX_COMPARED] for text in (first, second))
-    return difflib.SequenceMatcher(None, next(words), next(words)).ratio()
-
-
-def mentions(text: str, name: str) -> bool:
-    return bool(re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text, re.ASCII))
-
-
-def new_file_for(block: Block, request: str, existing: Collection[str]) -> str:
-    """A file that the block's label or else the task names, and that is not there yet."""
-
-    def is_new(name: str, text: str) -> bool:
-        longer = any(path.endswith(name) and (path.endswith(f"/{name}") or path in text) for path in existing)
-        return not (longer or name in existing or os.path.lexists(workspace.workdir / name))
-
-    asked = [name for name in NEW_FILE.findall(request) if is_new(name, request)]
-    if not (labels := NEW_FILE.findall(block.label)):
-        return next(iter(asked), "")
-    label = labels[-1]
-    known = any(Path(path).name == Path(label).name for path in existing)  # as in path/to/app.py
-    fresh = label if is_new(label, block.label) and not known else ""
-    return next((name for name in asked if f"/{name}".endswith(f"/{label}")), fresh)
-
-
-def destination(block: Block, request: str, texts: dict[str, str], existing: Collection[str]) -> str:
-    """The file that a block is meant for: a new one that is named, or the one that it resembles or is named for."""
-
-    def score(name: str) -> float:
-        labelled, asked = (mentions(text, Path(name).name) for text in (block.label, request))
-        holds = not set(DEFINITION.findall(block.text)).isdisjoint(DEFINITION.findall(texts[name]))
-        signs = 1.3 if asked and holds else 0.3 * sum([labelled or holds, asked])
-        signs += 2 if block.label.strip("#/*`:： \n") == name else 0
-        return likeness(texts[name], block.text) + signs + (0.3 if "/" in name and name in block.label else 0)
-
-    named = texts.keys() & file_names(f"{request} {block.label}" if "/" in block.label else request)
-    names = [name for name in texts if name in named or all(Path(name).name != Path(other).name for other in named)]
-    best, fit = max(((name, score(name)) for name in names), key=lambda pair: pair[1], default=("", 0))
-    if new := new_file_for(block, request, existing):
-        tested_code = re.search(r"\btest_\w+\.py", new) and not re.search("test|assert", block.text)
-        if Path(new).name in block.label or fit < 0.9 or (Path(new).suffix == Path(best).suffix and not tested_code):
-            return new
-    return best if fit >= 0.3 and ("def test" not in block.text or "test" in best) else ""
-
-
-def command_in(block: Block, path: str) -> str:
-    """A shell block without its comments, unless it is the text of the script that it is meant for."""
-    command = re.sub(r"(?m)^ *#.*\n", "", block.text).strip()
-    script = path.endswith(SCRIPTS) and Path(path).name not in command
-    return command if block.language in SHELL_LANGUAGES and not (script or block.text.startswith("#!")) else ""
-
-
-def is_for(block: Block, path: str) -> bool:
-    if block.language in SHELL_LANGUAGES and not re.match(r"#!.*(python|node)", block.text):
-        return path.endswith(SCRIPTS)
-    if block.language == "diff" or re.search(r"(?m)^-.*\n\+", block.text) or ILLUSTRATION.search(block.label):
-        return False
-    if path.endswith(".py"):
-        return block.language in ("", "python", "python3", "py", *SHELL_LANGUAGES)
-    return not (Path(path).suffix in (".md", ".txt", ".csv", ".json") and re.match(r"(def|import) \w", block.text))
-
-
-def enclosing(lines: list[str]) -> list[list[str]]:
-    """For each line, the lines of the definitions that it is inside."""
-    found: list[list[str]] = []
-    inside: list[str] = []
-    for line in lines:
-        if line.strip() and line.strip()[0] not in "){":
-            inside = [head for head in inside if len(indent_of(head)) < len(indent_of(line))]
-        found.append(inside)
-        inside = [*inside, line] if DEFINITION.match(line.strip()) else inside
-    return found
-
-
-def is_outer(line: str, heads: list[str]) -> bool:
-    """Whether a line is no part of a function, and does not open a class."""
-    return (not heads or "class " in heads[-1]) and not DEFINITION.match(line.strip())
-
-
-def drops_lines(old: str, new: str, request: str) -> bool:
-    """Whether lines go that the task did not ask to remove. A function's body may shrink, if no comment stands in."""
-    sides = [[line for line in text.split("\n") if line.strip()] for text in (old, new)]
-    before, after = ([line.strip(" \t,") for line in lines] for lines in sides)
-    outer = [list(map(is_outer, lines, enclosing(lines), strict=True)) for lines in sides]
-    asked = words_of(request) if REMOVAL.search(request) else set()
-    for _, start, end, first, last in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        given = after[first:last]
-        stand_in = any(map(COMMENT.match, given)) or (len(given) == 1 and given[0].startswith('"""'))
-        elided = (stand_in or "pass" in given) and end - start > len(given) - given.count("pass")
-        if elided or sum(outer[0][start:end]) > sum(outer[1][first:last]):
-            opening, *rest = sides[0][start:end]
-            heads = [line for line in rest if len(indent_of(line)) <= len(indent_of(opening))]
-            heads = [line for line in heads if line[0] == "[" or opening[0] != "["]  # keys go with their section
-            if any(re.search(r"\w", line) and not words_of(line) & asked for line in (opening, *heads)):
-                return True
-    return False
-
-
-class Contents(NamedTuple):
-    definitions: collections.Counter[str]
-    settings: collections.Counter[str]  # outside any function
-    returning: set[str]  # the functions that give a result
-
-
-def contents_of(text: str) -> Contents:
-    lines = list(zip(text.split("\n"), enclosing(text.split("\n")), strict=True))
-    outer = "\n".join(line for line, heads in lines if is_outer(line, heads))
-    functions = (*(DEFINITION.findall(line.strip()) or METHOD.findall(line)) for line, _ in lines)
-    giving = "\n".join(heads[-1].strip() for line, heads in lines if heads and re.search(r"\b(return|yield) ", line))
-    settings = map("".join, SETTING.findall(outer))
-    return Contents(collections.Counter(functions), collections.Counter(settings), set(DEFINITION.findall(giving)))
-
-
-def displaces_a_row(old: str, block: str, request: str) -> bool:
-    """Whether a task that only adds has put its new row in the place of an old one."""
-    rest, additions = ADDITION.subn("", request)
-    if not additions or "import " in old or CHANGE_REQUEST.search(rest) or REMOVAL.search(rest):
-        return False
-    kept, rows = set(re.findall(r"\w+", block)), (set(re.findall(r"\w+", line)) for line in old.split("\n"))
-    return any(row and len(row - kept) >= len(row & kept) for row in rows)
-
-
-def does_harm(old: str, block: str, request: str) -> bool:
-    """Whether putting a block in place of this text would lose what the task did not ask to be rid of."""
-    had, has, request = contents_of(old), contents_of(block), SURROUNDINGS.sub("", request)
-    if not had.definitions and displaces_a_row(old, block, request):
-        return True
-    if (had.returning & has.definitions.keys()) - has.returning and not re.search("(?i)return|返回", request):
-        return True  # only the function's opening is given
-    removal, lost = REMOVAL.search(request), set(had.definitions - has.definitions)
-    if not removal:  # unlike a setting, a script's variable is read again, and its name is the model's to choose
-        variables = re.findall(r"(?ms)^[ \t]*+(?:const )?([a-z]\w*) :?= (?=.*?[(\[{ ]\1\b(?! =))", old[:20_000])
-        lost |= (had.settings - has.settings).keys() - variables
-    gained = has.definitions - had.definitions or has.settings - had.settings
-    may_go = removal or (gained and RENAMING.search(request))
-    return not all(may_go and mentions(request, name) for name in lost) or drops_lines(old, block, request)
-
-
-def places_for(block: str, text: str, request: str) -> Iterator[str]:
-    """The text that a block could stand for. A small model gives a whole file or a part, and does not say which."""
-    lines, given = re.findall(r".*\n|.+", text), block.strip("\n").split("\n")
-    defined = DEFINITION.findall(given[0])
-    starts = [i for i, line in enumerate(lines) if line.strip() == given[0].strip()]
-    starts = starts or [i for i, line in enumerate(lines) if defined and DEFINITION.findall(line) == defined]
-    if starts[:1] in ([], [0]) and len(lines) <= MAX_COMPARED:
-        if likeness(text, block) >= 0.5 or all(line.strip() in block for line in lines):
-            yield text
-    heads, method = enclosing(lines), "(self" in given[0]  # a namesake in another class, or in none, is not the one
-    starts = [i for i in starts if (heads[i] if method else "(self" not in lines[i])]
-    if classes := [name for name in re.findall(r"\bclass (\w+)", text) if mentions(request, name)]:
-        starts = [i for i in starts if not heads[i] or any(mentions(heads[i][0], name) for name in classes)]
-    if len(starts) != 1:
-        return
-    rest = lines[starts[0] :]
-    ends = range(1, min(2 * len(given) + 10, len(rest)) + 1)
-    end = max(ends[:: len(ends) // 50 + 1], key=lambda end: likeness("".join(rest[:end]), block))
-    if defined:
-        end = definition_end(rest, 1 if definition_end(given, 1) == len(given) else end)
-    else:  # a setting must not end up there twice
-        keys = tuple(re.findall(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:,]', block))
-        section = itertools.takewhile(lambda line: line[0] != "[" if block[0] == "[" else line.strip(), rest[end:])
-        end = max([end, *(number for number, line in enumerate(section, end + 1) if line.startswith(keys))])
-    following = next((line for line in rest[end:] if line.strip() and not COMMENT.match(line)), "")
-    if DEFINITION.search(block) and len(indent_of(following)) > len(indent_of(rest[0])):
-        return  # the end of the old function would stay behind the new one
-    part = "".join(rest[:end])
-    balanced = all(part.count(a) - part.count(b) == block.count(a) - block.count(b) for a, b in ("{}", "[]", "()"))
-    if (defined or likeness(part, block) >= 0.5) and (balanced or (defined and given[0].endswith(":"))):
-        yield part
-
-
-def indented_like(old: str, block: str) -> str:
-    if re.search(r"(?m)^\t", old) and not re.search(r"(?m)^\t", block):
-        if unit := min(re.findall(r"(?m)^ +(?=[^\s*])", block := textwrap.dedent(block)), default=""):
-            block = re.sub(f"(?m)^(?:{unit})+", lambda match: match[0].replace(unit, "\t"), block)
-    if indent_of(old.lstrip("\n")) == indent_of(block.lstrip("\n")):
-        return block
-    return textwrap.indent(textwrap.dedent(block), min(re.findall(r"(?m)^[ \t]*(?=\S)", old), key=len, default=""))
-
-
-def edit_for(block: str, text: str, request: str) -> tuple[str, str] | None:
-    """The old and new text that put a block into a file. None if it has no clear place, or would erase too much."""
-    if len(ELISION.findall(block)) > len(ELISION.findall(text)):
-        return None
-    for old in places_for(block, text, request):
-        if not does_harm(old, block, request):
-            return old.strip("\n"), indented_like(old, block).strip("\n")
-    fresh = DEFINITION.match(block) and set(DEFINITION.findall(block)).isdisjoint(DEFINITION.findall(text))
-    return ("", f"\n\n{block}") if fresh and "(self" not in block.partition("\n")[0] else None
-
-
-# --- Guiding a model that cannot work with tools
-
-DRAFT_RULES = """\
-You are an expert programmer. Be brief. To change or create a file, give its name and then the whole file in a code \
-block, from its first line to its last. Change only what is asked.
-"""
-FOR_A_QUESTION = (
-    "Answer this last question briefly. Only if that takes running code or reading a file that you have not seen, "
-    "give a shell command in a bash block, and you will get its output."
-)
-FOR_A_LONG_FILE = "The file is long, so give only the function or section that changes."
-FOR_A_MOVE = "To rename or move {name}, give the shell command in a bash block."
-MOVE_REQUEST = (  # of the file itself, and not of its name in another
-    r"(?i)\b(rename|move) (the )?(file )?`?{0}`? (in)?to (?!\S+ in )"
-    r"|(^|[，。]|请)[把将] ?(文件 ?)?`?{0}`? ?(文件)?(重命名|改名|移动?到)"
-)
-FOR_THE_WEB = "First say only which words to look up with web_search, and wait for the result."
-ASK_FOR_CALL = "Nothing has been done yet. Carry that out with a tool call:\n{tools}\nReply in JSON: {form}"
-GIVE_FILE = "Nothing has changed yet. Give the file's name, and then its new text in a code block."
-GIVE_COMMAND = "Now give the shell command that runs it, in a bash block."
-GIVE_ANSWER = "If that is enough, answer now."
-CHECK_RESULT = "If the task is done, say so in one sentence. If the result is wrong, give the corrected file."
-SAVED = "If the task is done, say so in one sentence, without code."
-RUN_REQUEST = re.compile(r"(?i)\b(and|then) run\b|(然后|并|再)(运行|执行|跑)")
-LONG_FILE = 2000  # characters; a small model cannot copy more without a slip
-FOR_A_PERSON = re.compile(rf"(?m)^(\$ )?({'|'.join(EDITORS)}|code|sudo) |\binstall ")
-ONLINE = re.compile(r"(?i)\bonline|\bthe (web|internet)\b(?!\.\w)|https?://|网上|[上联]网")
-CHINESE_CHANGE = "[改加删写换移修建]|生成|实现|保存|命名"
-CHANGE_REQUEST = re.compile(
-    r"(?i)\b(fix|add|create|write|change|update|rename|move|remove|delete|replace|implement|make|set|convert|edit|save"
-    rf"|refactor|generate|put|copy|append|insert|repair|correct)\b|{CHINESE_CHANGE}"
-)
-WRITTEN_CALL = re.compile(r"""(?m)^\{['"]name['"]: ['"]\w+['"], ['"]arguments""")
-CLAIM = re.compile(
-    r"\b(been|I have|I've) (changed|updated|fixed|added|renamed|created|edited|written)|已经?(修改|更新|添加|创建)"
-)
-QUESTION = re.compile(  # one clause
-    r"(?i)^(how|why|what|which|who)\b([^.,?!\n]|\.\w)*"
-    r"|((^|(?<=[.,?!] ))(explain|describe|review)|\b(tell|show) me)\b((?! and )[^.,?!\n]|\.\w)*"
-    r"|(^|(?<=[.,?!:] ))(how|why|what|which|who|where|when|is|are|does|did|should)\b([^.?!\n]|\.\w)*\?"
-    rf"|(?<![^，。？！\n])((?!{CHINESE_CHANGE})[^，。？！\n])*"
-    r"(怎么|如何|什么|哪|解释|多少|是否|几[个行次条])[^，。？！\n]*"
-)
-
-
-def is_question(request: str) -> bool:
-    rest, questions = QUESTION.subn("", request)
-    return bool(questions) and not CHANGE_REQUEST.search(rest)
-
-
-def object_of(**properties: Json) -> Json:
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
-def simple_tool(name: str, description: str, **arguments: Json) -> Json:
-    return {"name": name, "description": description, "parameters": object_of(**arguments)}
-
-
-def signatures(tools: Iterable[Json]) -> str:
-    return "\n".join(f"{t['name']}({', '.join(t['parameters'].get('required', ()))}) {t['description']}" for t in tools)
-
-
-def example_call(listed: Json) -> str:
-    """For a server that cannot hold a reply to a schema."""
-    schema = listed["parameters"]
-    kinds = {name: schema["properties"].get(name, {}) for name in schema.get("required", ())}
-    arguments = {
-        name: kind.get("items", {}).get("enum") or kind.get("enum", ["..."])[0] for name, kind in kinds.items()
-    }
-    return json.dumps({"name": listed["name"], "arguments": arguments}, ensure_ascii=False)
-
-
-def as_prose(messages: Iterable[Message]) -> list[Message]:
-    """History without the form of a call, which a small model would go on imitating."""
-    prose: list[Message] = []
-    commands: Json = {}
-    for message in messages:
-        if isinstance(message, Reply):
-            commands = {call.id: call.arguments.get("command") for call in message.calls}
-            prose.append(Reply(message.model, WRITTEN_CALL.split(message.text)[0]))
-        elif isinstance(message, ToolResult):
-            prompt = f"$ {command}\n" if (command := commands.get(message.id)) else ""
-            prose.append(UserMessage(prompt + message.text, image=message.image))
-        else:
-            prose.append(message)
-    return prose
-
-
-def file_signatures() -> dict[str, int]:
-    found = itertools.islice(walk(workspace.workdir), MAX_TREE_FILES)
-    kept = ((name, status) for name, status in found if name.rpartition("/")[2] not in OUTPUT_NAMES | {".git"})
-    return {name: 0 if stat.S_ISDIR(status.st_mode) else signature(status) for name, status in kept}
-
-
-class Guide:
-    """Takes a step in two requests: a draft in prose with no tools, and then one short call that carries it out.
-
-    A small model writes good code in a code block and spoils it when it must escape it for JSON. So its `save` call
-    names only the files, and becomes real edits here. Nothing in a draft happens unless the model makes that call.
-    A command in a draft is never run: it only gets the model a `bash` call, in which it writes what it wants.
-    """
-
-    def __init__(self, conversation: Conversation) -> None:
-        self.conversation = conversation
-        self.tree = file_signatures()  # as the turn found it
-        self.offered: list[Json] = []  # the tools that the next reply may call; none while it is to draft
-        self.saves: dict[str, list[Json]] = {}  # the real calls for each file of the latest draft
-        self.tried: set[str] = set()  # blocks that were offered, so that one repeated in the answer is not
-        self.acted = False  # whether any call has run in this turn
-
-    @property
-    def request(self) -> str:
-        return " ".join(self.conversation.turns[-1].request)[:2000]
-
-    @property
-    def may_save(self) -> bool:
-        return not (workspace.read_only or is_question(self.request))
-
-    @property
-    def must_search(self) -> bool:
-        return bool(ONLINE.search(URL.sub("", self.request))) and not self.acted
-
-    def move_hint(self) -> str:
-        """While a file that the task wants elsewhere is still there. A code block can only make a copy of it."""
-        for name in file_names(self.request) if self.may_save else ():
-            asked = re.search(MOVE_REQUEST.format(re.escape(name)), self.request)
-            if asked and os.path.isfile(workspace.workdir / name):
-                return FOR_A_MOVE.format(name=name)
-        return ""
-
-    def hint(self) -> str:
-        """Follows the task. In the system prompt it would make the server read the whole conversation again."""
-        if self.must_search:
-            return FOR_THE_WEB
-        if is_question(self.request):
-            return FOR_A_QUESTION
-        named = (text for name, text in self.texts("").items() if Path(name).name in self.request)
-        return FOR_A_LONG_FILE if any(len(text) > LONG_FILE for text in named) else self.move_hint()
-
-    def other_tools(self) -> list[Json]:
-        """Plug-ins, and the web if the task speaks of it. Otherwise it would search the web for the project's files."""
-        tools = self.conversation.started.tools if self.conversation.started else []
-        web = () if ONLINE.search(self.request) else ("web_search", "web_fetch")
-        hidden = ("bash", "read_file", "write_file", "edit_file", *web)
-        return [listed for listed in tools if listed["name"] not in hidden]
-
-    def body(self, model: Model, started: Started, effort: str) -> Json:
-        system = DRAFT_RULES + started.system.removeprefix(RULES)
-        if others := self.other_tools():
-            system += f"\n\nTo use one of these tools, say its name and wait for the result:\n{signatures(others)}"
-        messages = as_prose(self.conversation.messages)
-        typed = [index for index, message in enumerate(messages) if isinstance(message, UserMessage) and message.typed]
-        if typed and (hint := self.hint()):
-            messages.insert(typed[-1] + 1, UserMessage(hint))
-        if not isinstance(self.conversation.messages[-1], Reply):  # the person has said something since the draft
-            self.offered = []
-        held = model.wire == "chat" and "response_format" not in model.refused
-        if self.offered:
-            form = '{"name": "the tool", "arguments": {...}}' if held else example_call(self.offered[0])
-            messages.append(UserMessage(ASK_FOR_CALL.format(tools=signatures(self.offered), form=form)))
-        body = model.body(system, [], messages, self.conversation.tokens, effort)
-        if self.offered and held:
-            schema = {"anyOf": [object_of(name={"const": t["name"]}, arguments=t["parameters"]) for t in self.offered]}
-            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
-        return body
-
-    def texts(self, draft: str) -> dict[str, str]:
-        """The files that a draft could be meant for: those that the model has seen, and those that it names."""
-        texts = {}
-        seen = map(workspace.snapshots.name_of, list(workspace.seen)[-20:])
-        for name in [*seen, *file_names(f"{self.request} {draft[:5000]}")[:20]]:
-            with contextlib.suppress(ToolError, OSError, ValueError):
-                if (real := workspace.resolve(name)).stat().st_size <= MB:
-                    text = TextFile.load(real, name).text.removeprefix("\ufeff").replace("\r\n", "\n")
-                    texts[workspace.snapshots.name_of(real)] = workspace.secrets.mask(text)
-        return texts
-
-    def plan_save(self, path: str, block: str, texts: dict[str, str]) -> None:
-        """Note the real call that puts a block into a file, and the text that the file then has."""
-        text, saves = texts.get(path, ""), self.saves.get(path, [])
-        if not (edit := edit_for(block, text, self.request) if text.strip() else ("", block)):
-            return
-        old, new = edit
-        seen = {line.strip() for message in self.conversation.messages for line in message.text.split("\n")}
-        arguments: Json
-        if {line.strip() for line in old.split("\n")} - seen - {""}:  # so the block is a guess at what the file holds
-            name, arguments = "read_file", {"offset": text.count("\n", 0, text.find(old)) + 1}
-        elif old.strip() != new.strip():
-            name, arguments = (
-                ("edit_file", {"old_text": old, "new_text": new}) if text else ("write_file", {"content": new})
-            )
-            texts[path] = text.replace(old, new) if old else text + new
-            self.tried.add(block)
-        else:
-            return
-        if (call := {"name": name, "arguments": {"path": path, **arguments}}) not in saves:
-            self.saves[path] = [*saves, call]
-
-    def offer(self, draft: str) -> bool:
-        """Work out which calls could carry out a draft. False if none could."""
-        texts, commands, self.saves = self.texts(draft), [], {}
-        unread = [name for name in texts if name in draft and not workspace.has_seen(workspace.resolve(name))]
-        for block in itertools.islice(code_blocks(draft), MAX_BLOCKS):
-            path = destination(block, self.request, texts, {*self.tree, *texts}) if self.may_save else ""
-            if command := command_in(block, path):
-                advice = FOR_A_PERSON.search(command) and not FOR_A_PERSON.search(self.request)
-                commands += [] if advice or command in self.tried else [command]
-            elif path and block.text not in self.tried and is_for(block, path):
-                self.plan_save(path, block.text, texts)
-        wanted = "web_search" if self.must_search else draft
-        self.offered = [listed for listed in self.other_tools() if listed["name"] in wanted]
-        if self.must_search:  # until it has searched, what it writes is made up
-            self.saves, self.tried = {}, set()
-        elif self.saves:
-            paths = {"type": "array", "items": {"enum": list(self.saves)}, "minItems": 1, "maxItems": len(self.saves)}
-            self.offered += [simple_tool("save", f"saves your code as {' and '.join(self.saves)}", paths=paths)]
-        elif commands:
-            self.offered += [simple_tool("bash", "runs a shell command", command={"type": "string"})]
-        elif unread:
-            self.offered += [simple_tool("read_file", "shows you a file", path={"enum": unread})]
-        if self.offered:
-            self.offered += [simple_tool("cancel", "does nothing, if that was only an example")]
-        return bool(self.offered)
-
-    def calls_in(self, text: str) -> list[Json]:
-        """The real calls for a reply to `ASK_FOR_CALL`."""
-        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            call, _ = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))
-            if call["name"] == "save":
-                paths = [paths] if isinstance(paths := call["arguments"]["paths"], str) else paths
-                return [*saves for path, saves in self.saves.items() if path in paths]
-            if any(call["name"] == listed["name"] for listed in self.offered[:-1]):
-                self.tried.add(str(call["arguments"].get("command")))
-                return [{"name": call["name"], "arguments": call["arguments"]}]
-        return []
-
-    def after_calls(self, window: int) -> str:
-        """Show what a command did to the files, as a small model never looks."""
-        last = self.conversation.messages[-1]
-        assert isinstance(last, ToolResult)
-        if hint := self.move_hint():
-            return hint
-        if (tree := file_signatures()) == self.tree:
-            wanted = self.may_save and (last.error or CHANGE_REQUEST.search(self.request))
-            return GIVE_FILE if wanted else GIVE_ANSWER
-        if last.diff:
-            return GIVE_COMMAND if RUN_REQUEST.search(self.request) else SAVED
-        written = [name for name, mark in tree.items() if mark != self.tree.get(name, 0)][:MAX_NAMED_FILES]
-        return "\n\n".join([*(message.text for message in small_files(written, window // 5)), CHECK_RESULT])
-
-    def is_owed_a_change(self, implied: bool = False) -> bool:
-        return (
-            bool((implied or CHANGE_REQUEST.search(self.request)) and self.may_save) and file_signatures() == self.tree
-        )
-
-
-# ======================================================================================================================
-# 13. Agent
+# 14. Agent
 # ======================================================================================================================
 
 
@@ -6525,23 +6487,39 @@ def usage_in_words(replies: Sequence[Reply]) -> str:
 
 
 class Agent:
-    """A conversation, the model that it talks to now, and those who listen."""
+    """A conversation, its workspace, the model that it talks to now, and those who listen."""
 
     def __init__(self, settings: Settings) -> None:
-        global workspace
-        self.settings = settings
-        self.listeners: list[Emit] = []
-        self.conversation = Conversation()
-        self.log: Log | None = None
-        self.model: Model | None = None
         self.effort: str = settings.flags.effort or settings.get("MODEL_EFFORT").lower()
         if self.effort not in ("", *EFFORTS):
             raise UsageError(f"MODEL_EFFORT must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
         self.idle_seconds = settings.seconds("ONEFOLD_IDLE_SECONDS", 300)
         self.first_wait = settings.seconds("ONEFOLD_BACKOFF_SECONDS", 0.5)
-        self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()  # what the person typed while the agent worked
-        self.servers = McpServers()
-        workspace = Workspace(settings, self.emit)
+        self.listeners: list[Emit] = []
+        self.conversation = Conversation()
+        self.log: Log | None = None
+        self.model: Model | None = None
+        self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()  # by the person, during a turn
+        self.cancellation = Cancellation()
+        self.plug_ins = PlugIns()
+        self.workspace = Workspace(settings, self.emit)
+
+    @property
+    def settings(self) -> Settings:
+        return self.workspace.settings
+
+    @property
+    def context(self) -> Context:
+        return Context(self.workspace, self.plug_ins, self.conversation, self.model)
+
+    def start_plug_ins(self) -> None:
+        for change in self.plug_ins.hooks["settings"]:
+            self.workspace.configure(change(self.context) or self.settings)
+        notify(self.context, "start")
+
+    def cancel(self) -> None:
+        """From any thread: end the turn that is running, as Ctrl-C would."""
+        self.cancellation.request()
 
     def emit(self, event: Event) -> None:
         if isinstance(event, TRANSIENT):
@@ -6550,9 +6528,10 @@ class Agent:
             return
         with uninterrupted():
             self.conversation.apply(event)
-            self.write_log(masked_json(event, workspace.secrets))
+            self.write_log(masked_json(event, self.workspace.secrets))
             for listener in self.listeners:
                 listener(event)
+            notify(self.context, "event", event)
 
     def write_log(self, record: Json | None) -> None:
         behind = self.log and len(self.log.unwritten) > 1
@@ -6565,40 +6544,49 @@ class Agent:
                 self.emit(Notice(f"The log cannot be written ({cause(error)}). {fate}.", True))
 
     def say(self, text: str, typed: bool = False) -> None:
+        context = self.context
         if not self.conversation.messages:
-            self.emit(UserMessage(workspace.secrets.mask(folder_view(workspace.workdir))))
-        for attachment in attachments(text[:MAX_SEARCHED_TASK], self.model, self.emit) if typed else ():
-            self.emit(attachment)
-        masked = workspace.secrets.mask(text)
+            self.emit(UserMessage(context.mask(folder_view(context.workdir))))
+        if typed:
+            for attachment in attachments(context, text[:MAX_SEARCHED_TASK]):
+                self.emit(attachment)
+        masked = context.mask(text)
         if typed and masked.count("[hidden:") > text.count("[hidden:"):
-            self.emit(Notice("Your message holds a secret, which the model sees only as [hidden:NAME].", True))
+            self.workspace.warn("Your message holds a secret, which the model sees only as [hidden:NAME].")
         self.emit(UserMessage(masked, typed))
 
-    def start(self) -> Started:
-        """The conversation's first event, made when it is first needed, so an unused one leaves no file."""
-        self.servers.register_tools()
-        if not self.conversation.started:
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-            # On another thread, because Ctrl-C in the middle of an import would leave the library broken.
-            tools, system = wait_for(in_background(tool_specifications)), system_prompt(self.settings)
-            self.log = Log(logs_folder(self.settings) / f"{name}.jsonl")
-            self.emit(Started(LOG_VERSION, name, str(workspace.workdir), workspace.secrets.mask(system), tools))
-        assert self.conversation.started
-        return self.conversation.started
+    def start(self) -> None:
+        """Begin the log when it is first needed, so that an unused conversation leaves no file."""
+        context = self.context
+        add_expected_tools(context)
+        if self.conversation.started:
+            return
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        # On another thread, because Ctrl-C in the middle of an import would leave the library broken.
+        tools = wait_for(in_background(lambda: tool_specifications(context)))
+        system = context.mask(system_prompt(self.workspace))
+        self.log = Log(logs_folder(self.settings) / f"{name}.jsonl")
+        self.emit(Started(LOG_VERSION, name, str(context.workdir), system, tools))
 
     def open(self, path: Path | None) -> list[Event]:
         """Carry on from a log, or with None start afresh."""
         if path and path.parent != logs_folder(self.settings):
-            home = next((event.workdir for event in read_log(path) if isinstance(event, Started)), "another folder")
+            homes = (event.workdir for event in read_log(path) if isinstance(event, Started))
+            home = next(homes, "another folder")
             raise UsageError(f"That conversation belongs to {home}; go there, or add -C.")
-        log = self.log if self.log and self.log.path == path else Log(path) if path else None
+        log = self.log
+        if not log or log.path != path:
+            log = Log(path) if path else None
         events = list(read_log(path)) if path else []
         if self.log and self.log is not log:
             self.log.file.close()
-        self.conversation, self.log = Conversation(), log
-        workspace.seen.clear()
+        self.log = log
+        self.conversation = Conversation()
+        self.workspace.seen.clear()
+        context = self.context
         for event in events:
             self.conversation.apply(event)
+            notify(context, "event", event)
         if self.conversation.in_turn:
             self.recover(events)
         return events
@@ -6610,7 +6598,7 @@ class Agent:
         starts = {event.id: event.at for event in events[first:] if isinstance(event, ToolStarted)}
         spans = [(at, ends.get(name, at + 120)) for name, at in starts.items()]
         try:
-            record = workspace.turn.recover(events[first].at, spans)
+            record = self.workspace.turn.recover(events[first].at, spans)
         except OSError as error:
             record = Record(left={"all that the turn changed": cause(error)})
         listeners, self.listeners = self.listeners, []
@@ -6624,7 +6612,7 @@ class Agent:
         if not (turns := self.conversation.undone if redo else self.conversation.turns):
             raise UsageError(self.nothing_to_redo() if redo else "There is nothing to undo.")
         record = Record(turns[-1].taken_back) if redo else turns[-1].record
-        self.emit(replace(workspace.undo(record), redo=redo))
+        self.emit(replace(self.workspace.undo(record), redo=redo))
 
     def nothing_to_redo(self) -> str:
         kept = self.conversation.set_aside
@@ -6638,269 +6626,312 @@ class Agent:
 
     def close(self) -> None:
         self.write_log(None)
-        self.servers.close()
-        workspace.close()
+        notify(self.context, "close")
+        self.workspace.close()
 
 
-# --- Keeping a model on its task
+# --- The driver
 
 NUDGE = "You called no tool, so nothing has happened yet. Call the tool that does it."
 CARRY_ON = "Your reply was cut off by the output limit. Carry on from where it stopped, in smaller steps."
-ANNOUNCEMENT = re.compile(
-    r"(?i)(\b(I will|I'll|I am going to|I'm going to|let me(?! know)|let's) (now |first |next )?"
-    r"(use|run|read|check|edit|write|create|update|fix|add|look|start|open|search|modify|make|call)\b"
-    r"|(让我|我将|我来|我先)[^。]{0,6}(运行|读取|查看|检查|修改|创建|编写|执行|搜索))[^\n?？]{0,200}$"
-)
-CALL_OPENING = re.compile(r"(?<!`)<(tool_call|tools)>\s*(?=\{)")
+MAX_CUTS = 4
 
 
-def recover_calls(text: str) -> tuple[str, list[Json]]:
-    """The calls that a local model wrote in its own tool-call tags, outside a code fence, and the text before them."""
-    said, calls = text, []
-    for opening in itertools.islice(CALL_OPENING.finditer(text), 20):
-        with contextlib.suppress(ValueError, LookupError, RecursionError):
-            call, _ = json.JSONDecoder(strict=False).raw_decode(text, opening.end())
-            if text.count("```", 0, opening.start()) % 2 == 0:
-                calls.append({"name": call["name"], "arguments": call["arguments"]})
-                said = said[: opening.start()]  # what follows is made up
-    return said, calls
+class Next(NamedTuple):
+    """What follows a step."""
+
+    answer: str = ""  # so far
+    note: str = ""  # for the model
+    done: bool = False
 
 
-class Prompter:
-    """Writes a turn's requests, and decides what to tell a model whose reply has no call but is no answer either.
+class Driver(Protocol):
+    """Decides what is asked at each step of one turn, and when the turn is over."""
 
-    Any model may announce an action and stop. A local one that prints code or a call instead is handed to the `Guide`.
-    """
+    def request(self) -> Ask:
+        """Called again for each attempt."""
 
-    def __init__(self, conversation: Conversation, model: Model) -> None:
-        self.conversation, self.model = conversation, model
-        self.guide = Guide(conversation) if model.local else None
-        self.guiding = False
-        self.notes: list[str] = []  # what followed each reply of this turn
-        self.answer = ""
+    def recover(self, error: WireError) -> bool:
+        """Whether it will ask in another way, after this failure."""
 
-    @property
-    def awaits_call(self) -> bool:
-        return bool(self.guide and self.guide.offered)
+    def revise(self, reply: Reply) -> Reply:
+        """The reply to keep. A call that it adds needs no id."""
 
     def only_looks(self, reply: Reply) -> bool:
-        """A command in the answer to a question may be mere advice, so it must be able to change nothing."""
-        runs = any(call.name == "bash" for call in reply.calls)
-        return bool(runs and self.guide and self.guiding and is_question(self.guide.request))
+        """Whether this reply's calls must run in read-only mode."""
 
-    def body(self, started: Started, effort: str) -> Json:
-        self.guiding |= self.model.guided
-        if self.guide and self.guiding:
-            return self.guide.body(self.model, started, effort)
-        conversation = self.conversation
-        return self.model.body(started.system, started.tools, conversation.messages, conversation.tokens, effort)
+    def follow_up(self, reply: Reply, repeating: bool) -> Next:
+        """After the reply's calls have run. `repeating` says that the model goes round in circles."""
 
-    def take_calls(self, reply: Reply, used_ids: set[str]) -> None:
-        """Turn the calls in a local model's text into real ones."""
-        if self.guide and not reply.calls:
-            text, calls = ("", self.guide.calls_in(reply.text)) if self.awaits_call else recover_calls(reply.text)
-            if text != reply.text:
-                raw = ({"name": call["name"], "pieces": [json.dumps(call["arguments"])]} for call in calls)
-                reply.text, reply.native, reply.calls = text, {}, [parse_call(call, False, used_ids) for call in raw]
 
-    def follow_up(self, reply: Reply, repeating: bool) -> str:
-        if self.guide and (self.awaits_call or reply.calls):
-            self.guide.offered = []
-            self.guide.acted |= bool(reply.calls)
-            self.guiding |= repeating and self.guide.is_owed_a_change()
-            if self.guiding:
-                return self.guide.after_calls(self.model.window) if reply.calls else ""
-        self.answer = self.answer + reply.text if self.notes[-1:] == [CARRY_ON] else reply.text
-        self.notes.append("" if reply.calls or reply.stop == "paused" else self.note_for(reply))
-        return self.notes[-1]
+class UsualDriver:
+    """Sends the conversation as it is. A reply with no call is the answer, unless it is cut or empty."""
 
-    def note_for(self, reply: Reply) -> str:
-        text, nudged = reply.text.strip(), bool(set(self.notes) - {"", CARRY_ON})
-        idle, owed = not text or bool(ANNOUNCEMENT.search(text[-300:])), False
-        cut = reply.stop in ("length", "overflow")
-        if self.guide:
-            if cut and goes_round(text):
-                workspace.warn("The reply ends here, as the model was only repeating itself.")
-                cut = False
-            code = (*block.text.splitlines() for block in code_blocks(text))
-            claimed, shown = bool(CLAIM.search(text)), not all(map(COMMENT.match, code))
-            owed = self.guide.is_owed_a_change(implied=claimed or (shown and self.guiding))
-            written = bool(WRITTEN_CALL.search(text.partition("```")[0]))
-            self.guiding |= written or (owed and (claimed or shown))
-            idle = idle or owed or written
-            if self.guiding and self.guide.offer(self.answer):
-                return ""
-        if cut:
-            if self.notes[-4:] == [CARRY_ON] * 4:
-                raise Stop("limit", "The model's reply was cut off by its output limit five times in a row.")
-            return CARRY_ON
-        if nudged or workspace.read_only or not idle:
-            return ""
-        return NUDGE if not self.guiding else GIVE_FILE if owed else GIVE_ANSWER
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.answer = ""
+        self.cuts = 0  # replies in a row that the output limit ended
+        self.asked_again = False
+
+    def request(self) -> Ask:
+        conversation = self.context.conversation
+        assert conversation.started
+        return Ask(conversation.started.system, conversation.started.tools, conversation.messages)
+
+    def recover(self, error: WireError) -> bool:
+        return False
+
+    def revise(self, reply: Reply) -> Reply:
+        return reply
+
+    def only_looks(self, reply: Reply) -> bool:
+        return False
+
+    def follow_up(self, reply: Reply, repeating: bool) -> Next:
+        self.answer = self.answer + reply.text if self.cuts else reply.text
+        is_cut = reply.stop in ("length", "overflow") and not reply.calls
+        self.cuts = self.cuts + 1 if is_cut else 0
+        if self.cuts > MAX_CUTS:
+            raise Stop("limit", "The model's reply was cut off by its output limit five times in a row.")
+        if is_cut:
+            return Next(self.answer, CARRY_ON)
+        if reply.calls or reply.stop == "paused":
+            return Next(self.answer)
+        if not (reply.text.strip() or self.asked_again or self.context.read_only):
+            self.asked_again = True
+            return Next(self.answer, NUDGE)
+        return Next(self.answer, done=True)
+
+
+def choose_driver(context: Context) -> Driver:
+    driver: Driver = UsualDriver(context)
+    for take_over in context.plug_ins.hooks["driver"]:
+        driver = take_over(context, driver) or driver
+    return driver
+
+
+# --- Asking the model
+
+
+def request_reply(agent: Agent, model: Model, ask: Ask, body: Json) -> Reply:
+    """One request, with the events that lead up to its reply."""
+    agent.emit(RequestStarted(model.name))
+    emit = agent.emit if ask.shown else lambda _: None
+    used_ids = set(agent.conversation.used_ids)
+    try:
+        reply = stream_reply(model, body, used_ids, agent.idle_seconds, emit, ask.enough)
+    except WireError as error:
+        error.text = agent.context.mask(error.text)  # now, as a key that is cut in two matches no mask
+        raise
+    counted = reply.usage.sent or reply.usage.output
+    reply.cost = model.cost(reply.usage if counted else Usage(agent.conversation.tokens, tokens_of(reply)))
+    return reply
+
+
+def keep_reply(agent: Agent, model: Model, reply: Reply) -> None:
+    for index, call in enumerate(reply.calls):
+        if not call.id:  # a driver's, which gets the same checks as a provider's
+            raw = {"name": call.name, "pieces": [json.dumps(call.arguments)]}
+            reply.calls[index] = parse_call(raw, False, set())
+    agent.emit(reply)
+    if reply.stop == "overflow":
+        model.narrow_window(max(agent.conversation.tokens, 4000))
+    if reply.stop == "refused" and not reply.aside:
+        raise Stop("failed", "The model or its provider declined to answer; rephrase, /undo, or switch model.")
+
+
+def summarise(agent: Agent, model: Model, transcript: str, tokens: int) -> str:
+    """Empty if there is none to be had, and an outline must do."""
+    for stand_in in agent.plug_ins.hooks["summarise"]:
+        if (summary := stand_in(agent.context, transcript)) is not None:
+            return str(summary)
+    ask = Ask(SUMMARY_PROMPT.format(words=tokens // 2), [], [UserMessage(transcript)], shown=False)
+    try:
+        reply = request_reply(agent, model, ask, model.body(ask, estimate_tokens(transcript)))
+    except WireError as error:
+        reason = one_line(error.text, 100)
+        agent.emit(Retrying(f"the summary failed ({reason}), so it is made without a model", 0))
+        return ""
+    keep_reply(agent, model, replace(reply, aside=True))
+    return reply.text.strip()
+
+
+def compact(agent: Agent, model: Model) -> bool:
+    event = compaction(agent.conversation, model.window, functools.partial(summarise, agent, model))
+    if event:
+        agent.workspace.seen.clear()
+        agent.emit(event)
+    return bool(event)
+
+
+def make_room(agent: Agent, model: Model) -> None:
+    conversation = agent.conversation
+    if conversation.tokens > 1500 and conversation.tokens > 0.8 * model.window:
+        compact(agent, model)
+        if conversation.tokens > model.window:
+            agent.workspace.warn(f"The request is over {model.id}'s {model.window:,} tokens; part may go unread.")
+
+
+def stated_window(error: WireError) -> int:
+    """The first two numbers are the window and the request, in either order. 0 if there are none."""
+    text = re.sub(r",(?=\d{3}\b)", "", error.text)
+    numbers = re.findall(r"(?<![\w.-])\d{4,7}(?![\w-])", text)
+    return min(map(int, numbers[:2]), default=0)
+
+
+def repair(agent: Agent, model: Model, error: WireError, body: Json) -> bool:
+    """Change the history or the request so that a refusal will not recur. False if nothing helps."""
+    fault = fault_of(error)
+    if fault == "overflow":
+        before = model.window
+        model.narrow_window(stated_window(error) or max(agent.conversation.tokens, 8000))
+        return compact(agent, model) or model.window < before  # which also asks for less output
+    messages = agent.conversation.messages
+    has_thinking = any(isinstance(message, Reply) and message.native for message in messages)
+    has_images = any(not isinstance(message, Reply) and message.image for message in messages)
+    if (fault == "thinking" and has_thinking) or (fault == "images" and has_images):
+        agent.emit(Dropped(fault))
+        return True
+    return adapt(model, error, body)
+
+
+def ask_model(agent: Agent, model: Model, driver: Driver) -> Reply:
+    """The next reply, after as much compaction, repair and waiting as it takes."""
+    make_room(agent, model)
+    repairs = waits = 0
+    while True:
+        ask = driver.request()
+        body = model.body(ask, agent.conversation.tokens, agent.effort)
+        try:
+            reply = driver.revise(request_reply(agent, model, ask, body))
+        except WireError as error:
+            if repairs < MAX_REPAIRS and (driver.recover(error) or repair(agent, model, error, body)):
+                repairs += 1
+                agent.emit(Retrying(one_line(f"adjusted the request after: {error}", 200), 0))
+            elif back_off(error, waits, agent.first_wait, agent.emit):
+                waits += 1
+            else:
+                outcome = "misconfigured" if fault_of(error) in SET_UP_FAULTS else "failed"
+                raise Stop(outcome, explain(error, model.provider, model.id)) from None
+        else:
+            keep_reply(agent, model, reply)
+            return reply
 
 
 # --- A turn
 
 
-def request_reply(agent: Agent, model: Model, body: Json, prompter: Prompter | None) -> Reply:
-    """One request and its events. With no prompter it is an aside, which is not shown."""
-    agent.emit(RequestStarted(model.name))
-    aside, used_ids = prompter is None, set(agent.conversation.used_ids)
-    emit = (lambda _: None) if not prompter or prompter.awaits_call else agent.emit
-    try:
-        reply = stream_reply(model, body, used_ids, agent.idle_seconds, emit)
-    except WireError as error:
-        error.args = workspace.secrets.mask(error.args)  # now, since a key that is cut in two matches no mask
-        raise
-    counted = reply.usage.sent or reply.usage.output
-    usage = reply.usage if counted else Usage(agent.conversation.tokens, tokens_of(reply))
-    reply.cost, reply.aside = model.cost(usage), aside
-    if prompter:
-        prompter.take_calls(reply, used_ids)
-    agent.emit(reply)
-    if reply.stop == "overflow":
-        model.window = min(model.window, max(agent.conversation.tokens, 4000))
-    if reply.stop == "refused" and not aside:
-        raise Stop("failed", "The model or its provider declined to answer; rephrase, /undo, or switch model.")
-    return reply
+def run_calls(agent: Agent, calls: list[Call], guard: DuplicateGuard, read_only: bool) -> None:
+    was_warned = guard.warned  # a warning counts once the model has seen it
+    with agent.workspace.only_looking() if read_only else contextlib.nullcontext():
+        for call in calls:
+            agent.emit(ToolStarted(call.id, call.name, call.arguments))
+            agent.emit(guard.run(call, functools.partial(dispatch, agent.context)))
+            if was_warned:
+                guard.check()
 
 
-def compact(agent: Agent, model: Model) -> bool:
-    def summarise(transcript: str, tokens: int) -> str:
-        prompt = SUMMARY_PROMPT.format(words=tokens // 2)
-        body = model.body(prompt, [], [UserMessage(transcript)], estimate_tokens(transcript), "")
-        try:
-            return "" if model.local else request_reply(agent, model, body, None).text.strip()
-        except WireError as error:
-            agent.emit(Retrying(f"the summary failed ({one_line(str(error), 100)}), so it is made without a model", 0))
-            return ""
-
-    if event := compaction(agent.conversation, model.window, summarise):
-        workspace.seen.clear()
-        agent.emit(event)
-    return bool(event)
+def check_cost(replies: Sequence[Reply], limit: float) -> None:
+    spent = sum(reply.cost or 0 for reply in replies)
+    if spent >= limit:
+        raise Stop("limit", f"Stopped at the cost limit: ${spent:.4f} of ${limit:g}.")
 
 
-def repair(agent: Agent, model: Model, error: WireError, body: Json) -> bool:
-    """Change the history or the request so that a refusal will not recur. False if nothing helps."""
-    fault, messages = fault_of(error), agent.conversation.messages
-    if fault == "overflow":
-        # The first two numbers are the window and the request, in either order. Later ones are parts of the request.
-        stated = re.findall(r"(?<![\w.-])\d{4,7}(?![\w-])", re.sub(r",(?=\d{3}\b)", "", str(error)))[:2]
-        window = min(map(int, stated), default=max(agent.conversation.tokens, 8000))
-        model.window, shrank = min(model.window, window), window < model.window
-        return compact(agent, model) or shrank  # a smaller window also asks for less output
-    if fault == "thinking" and any(isinstance(message, Reply) and message.native for message in messages):
-        agent.emit(Dropped("thinking"))
-    elif fault == "images" and any(not isinstance(message, Reply) and message.image for message in messages):
-        agent.emit(Dropped("images"))
-    else:
-        return adapt(model, error, body)
-    return True
-
-
-def ask_model(agent: Agent, model: Model, prompter: Prompter) -> Reply:
-    """The next reply, after as much compaction, repair and waiting as it takes."""
-    started, conversation, waits = agent.start(), agent.conversation, 0
-    if conversation.tokens > 1500 and conversation.tokens > 0.8 * model.window:
-        compact(agent, model)
-        if conversation.tokens > model.window:
-            agent.emit(Notice(f"The request is over {model.id}'s {model.window:,} tokens; part may go unread.", True))
-    for attempt in itertools.count():
-        body = prompter.body(started, agent.effort)
-        try:
-            return request_reply(agent, model, body, prompter)
-        except WireError as error:
-            if attempt - waits < 6 and repair(agent, model, error, body):
-                agent.emit(Retrying(one_line(f"adjusted the request after: {error}", 200), 0))
-            elif back_off(error, waits, agent.first_wait, agent.emit):
-                waits += 1
-            else:
-                outcome = "misconfigured" if fault_of(error) in ("key", "model", "address", "tools") else "failed"
-                raise Stop(outcome, explain(error, model.provider, model.id)) from None
-    raise AssertionError
-
-
-def run_calls(agent: Agent, model: Model, reply: Reply, guard: DuplicateGuard) -> None:
-    workspace.urls, workspace.output_tokens = agent.conversation.urls, min(reply.window // 5, 8000)
-    workspace.cautious, workspace.just_read = model.local, set()
-    knew = guard.warned  # a warning counts once the model has seen it
-    for call in reply.calls:
-        agent.emit(ToolStarted(call.id, call.name, call.arguments))
-        agent.emit(guard.run(call, dispatch))
-        if knew:
-            guard.check()
+def say_typed(agent: Agent) -> bool:
+    """Pass on what the person has typed meanwhile. False if nothing."""
+    has_typed = not agent.typed.empty()
+    while not agent.typed.empty():
+        agent.say(agent.typed.get(), typed=True)
+    return has_typed
 
 
 def agent_loop(agent: Agent, model: Model) -> str:
     """Ask the model, run its calls, repeat. Returns the answer; any other end is a Stop."""
-    flags, conversation = agent.settings.flags, agent.conversation
-    guard, prompter, first = DuplicateGuard(), Prompter(conversation, model), len(conversation.replies)
+    flags = agent.settings.flags
+    conversation = agent.conversation
+    first_reply = len(conversation.replies)
+    driver = choose_driver(agent.context)
+    guard = DuplicateGuard()
     for _ in range(flags.max_steps):
-        spent = sum(reply.cost or 0 for reply in conversation.replies[first:])
-        if spent >= flags.max_cost:
-            raise Stop("limit", f"Stopped at the cost limit: ${spent:.4f} of ${flags.max_cost:g}.")
-        while not agent.typed.empty():
-            agent.say(agent.typed.get(), typed=True)
-            guard = DuplicateGuard()
+        check_cost(conversation.replies[first_reply:], flags.max_cost)
+        has_typed = say_typed(agent)
         history = conversation.messages
-        reply = ask_model(agent, model, prompter)
-        if conversation.messages is not history:  # after compaction, reading something again is no duplicate
-            guard = DuplicateGuard()
-        with workspace.only_looking() if prompter.only_looks(reply) else contextlib.nullcontext():
-            run_calls(agent, model, reply, guard)
-        if note := prompter.follow_up(reply, repeating=guard.warned):
-            agent.say(note)
-        elif not (reply.calls or reply.stop == "paused" or prompter.awaits_call) and agent.typed.empty():
-            return prompter.answer
+        reply = ask_model(agent, model, driver)
+        if has_typed or conversation.messages is not history:
+            guard = DuplicateGuard()  # after new words or a compaction, a repeat may be wanted
+        run_calls(agent, reply.calls, guard, read_only=driver.only_looks(reply))
+        following = driver.follow_up(reply, repeating=guard.warned)
+        if following.note:
+            agent.say(following.note)
+        if following.done and agent.typed.empty():
+            return following.answer
     raise Stop("limit", f"Stopped at the step limit ({flags.max_steps}).")
 
 
-def open_turn(agent: Agent, text: str) -> None:
+def check_task(agent: Agent, model: Model, text: str) -> None:
+    if len(text) > MAX_TASK:
+        raise UsageError(f"The task is over {MAX_TASK:,} characters. Save it in a file, and name the file.")
+    if agent.settings.flags.max_cost < math.inf and model.cost(Usage()) is None:
+        fix = f"set MODEL_PRICES={model.id}=INPUT/OUTPUT per million tokens"
+        raise UsageError(f"--max-cost needs a price for {model.id}: {fix}.")
+
+
+def open_turn(agent: Agent, model: Model, text: str) -> None:
     """Say the task, after a note if read-only mode is not what the model was last told."""
-    notes = [message.text for message in agent.conversation.messages if message.text in READ_ONLY_NOTES.values()]
-    if (notes or [READ_ONLY_NOTES[False]])[-1] != READ_ONLY_NOTES[workspace.read_only]:
-        agent.say(READ_ONLY_NOTES[workspace.read_only])
+    started = TurnStarted(model.name, agent.context.mask(text))
+    agent.emit(started)
+    if not model.endpoint.client:
+        wait_for(in_background(model.endpoint.load))
+    agent.workspace.turn.begin(started.at)
+    said = (message.text for message in reversed(agent.conversation.messages))
+    last_note = next((note for note in said if note in READ_ONLY_NOTES.values()), READ_ONLY_NOTES[False])
+    if last_note != READ_ONLY_NOTES[agent.workspace.read_only]:
+        agent.say(READ_ONLY_NOTES[agent.workspace.read_only])
     if text or isinstance(agent.conversation.messages[-1], Reply):
         agent.say(text or "Carry on.", typed=bool(text))
 
 
+def close_turn(agent: Agent, ended: TurnEnded, replies: list[Reply], cut_short: str) -> None:
+    """Give every call its result. `cut_short` is that of the one that was running."""
+    interrupted = ended.outcome == "interrupted"
+    for index, call in enumerate(agent.conversation.unanswered):
+        text = NOT_RUN if index else agent.context.mask(cut_short)
+        agent.emit(ToolResult(call.id, call.name, text, error=True, interrupted=interrupted))
+    if whole := [reply for reply in replies if reply.stop != "interrupted"]:
+        ended.summary = f"{usage_in_words(whole)} · {agent.context_in_words()} · {cost_in_words(whole)}"
+    record = agent.workspace.turn.end()
+    ended.changes, ended.doubtful, ended.left = record.changes, record.doubtful, record.left
+    ended.detail = agent.context.mask(ended.detail)
+    ended.at = time.time()
+    agent.emit(ended)
+
+
 def run_turn(agent: Agent, text: str) -> TurnEnded:
     """One turn. However it ends, every call has its result and the conversation can go on."""
-    model, conversation = agent.model, agent.conversation
+    model = agent.model
     assert model
-    if len(text) > MAX_TASK:
-        raise UsageError(f"The task is over {MAX_TASK:,} characters. Save it in a file, and name the file.")
-    if agent.settings.flags.max_cost < math.inf and model.cost(Usage()) is None:
-        raise UsageError(
-            f"--max-cost needs a price for {model.id}: set MODEL_PRICES={model.id}=INPUT/OUTPUT per million tokens."
-        )
+    check_task(agent, model, text)
+    agent.cancellation = Cancellation()
     agent.start()
-    first, ended, running = len(conversation.replies), TurnEnded("done"), NOT_RUN
+    first_reply = len(agent.conversation.replies)
+    cut_short = NOT_RUN
     try:
-        agent.emit(started := TurnStarted(model.name, workspace.secrets.mask(text)))
-        if not model.endpoint.client:
-            wait_for(in_background(model.endpoint.load))
-        workspace.turn.begin(started.at)
-        open_turn(agent, text)
-        ended.answer = agent_loop(agent, model)
-    except KeyboardInterrupt as interrupt:
-        ended, running = TurnEnded("interrupted", "Interrupted"), f"{interrupt}\n[Interrupted by the user.]".lstrip()
+        with CANCELLATION.set(agent.cancellation):
+            open_turn(agent, model, text)
+            ended = TurnEnded("done", answer=agent_loop(agent, model))
+    except KeyboardInterrupt as interrupt:  # it carries a command's output so far
+        cut_short = f"{interrupt}\n[Interrupted by the user.]".lstrip()
+        ended = TurnEnded("interrupted", "Interrupted")
     except Exception as error:
-        ended, running = TurnEnded(error.outcome if isinstance(error, Stop) else "failed", cause(error)), cause(error)
+        cut_short = cause(error)
+        ended = TurnEnded(error.outcome if isinstance(error, Stop) else "failed", cut_short)
     with contextlib.suppress(KeyboardInterrupt), uninterrupted():
-        for index, call in enumerate(conversation.unanswered):
-            agent.emit(ToolResult(call.id, call.name, NOT_RUN if index else workspace.secrets.mask(running), True))
-        if replies := [reply for reply in conversation.replies[first:] if reply.stop != "interrupted"]:
-            ended.summary = f"{usage_in_words(replies)} · {agent.context_in_words()} · {cost_in_words(replies)}"
-        record = workspace.turn.end()
-        ended = replace(ended, detail=workspace.secrets.mask(ended.detail), **vars(record), at=time.time())
-        agent.emit(ended)
+        close_turn(agent, ended, agent.conversation.replies[first_reply:], cut_short)
     return ended
 
 
 # ======================================================================================================================
-# 14. Listeners
+# 15. Listeners
 # ======================================================================================================================
 
 type Line = tuple[str, str]  # a style and a text
@@ -6924,7 +6955,7 @@ def result_lines(result: ToolResult) -> Iterator[Line]:
     if result.diff:
         yield from diff_lines(result.diff, SHOWN_DIFF_LINES)
     lines = [line for line in result.text.split("\n")[1 if result.diff else 0 :] if line.strip()]
-    if not result.error and result.name in ("read_file", "web_fetch") and len(lines) > 1:
+    if result.bulky and len(lines) > 1:
         lines = [f"{len(lines)} lines"]
     from_end = result.name == "bash"
     shown = lines[-SHOWN_RESULT_LINES:] if from_end else lines[:SHOWN_RESULT_LINES]
@@ -6972,8 +7003,13 @@ def write_line(stream: TextIO, text: str) -> None:
         stream.flush()
 
 
-def json_listener(stream: TextIO) -> Emit:
-    return lambda event: write_line(stream, json.dumps(masked_json(event, workspace.secrets)))
+def tell(text: str) -> None:
+    """A line for the person, outside any conversation."""
+    write_line(sys.stderr, inert(text))
+
+
+def json_listener(stream: TextIO, secrets: Secrets) -> Emit:
+    return lambda event: write_line(stream, json.dumps(masked_json(event, secrets)))
 
 
 class PlainListener:
@@ -7013,10 +7049,13 @@ class MarkdownStream:
 
     def __init__(self, console: Any) -> None:
         self.console = console
-        self.parser = markdown_it.MarkdownIt("commonmark", {"html": False}).enable("strikethrough")
         self.fence, self.language, self.blank = "", "", True
         self.table: list[str] = []
         self.code: list[str] = []  # the latest line of a block, after the one that opened its string or comment
+
+    @functools.cached_property
+    def parser(self) -> Any:
+        return markdown_it.MarkdownIt("commonmark", {"html": False}).enable("strikethrough")
 
     def inline(self, source: str) -> Text:
         if not re.search(r"[*_`\[~]", source) or len(source) > 5000:
@@ -7115,16 +7154,21 @@ class Terminal:
         self.running = ""  # the id of the latest call
         self.begin("")
         self.lock = threading.RLock()
+        self.loading = threading.Lock()
+        self.loaded: MarkdownStream | None = None
 
-    @functools.cached_property
-    def console(self) -> Any:
-        # Two threads may get here at once. With a console each, the live lines would erase what the other prints.
-        return vars(self).setdefault("console", Console(file=self.stream, markup=False, emoji=False, highlight=False))
-
-    @functools.cached_property
+    @property
     def markdown(self) -> MarkdownStream:
-        markdown: MarkdownStream = vars(self).setdefault("markdown", MarkdownStream(self.console))
-        return markdown
+        """Made once: with a console for each thread, the live lines would erase what another prints."""
+        with self.loading:
+            if not self.loaded:
+                console = Console(file=self.stream, markup=False, emoji=False, highlight=False)
+                self.loaded = MarkdownStream(console)
+            return self.loaded
+
+    @property
+    def console(self) -> Any:
+        return self.markdown.console
 
     def show(self, lines: Iterable[Line]) -> None:
         with self.lock:
@@ -7282,9 +7326,10 @@ LOAD_SDK = sentinel("LOAD_SDK")  # tells the worker to get ready, with no event 
 class Tracer:
     """Sends events to Langfuse from a thread of its own, with their own times, so a turn never waits for it."""
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, secrets: Secrets, warn: Warn) -> None:
+        self.secrets = secrets
         self.public_key = settings.get("LANGFUSE_PUBLIC_KEY")
-        self.secret_key, self.url = settings.service("langfuse")
+        self.secret_key, self.url = settings.service("LANGFUSE", "https://cloud.langfuse.com")
         self.user = settings.get("LANGFUSE_USER_ID") or Path.home().name
         self.on = bool(self.public_key and self.secret_key)
         self.warn, self.warned = warn, False
@@ -7298,6 +7343,7 @@ class Tracer:
         self.streaming, self.first_token = False, 0.0
         self.size = 0  # of the spans that have ended and are not sent yet
         self.trace_id = ""
+        self.loaded = False
         if self.on:
             self.worker.start()
 
@@ -7340,6 +7386,7 @@ class Tracer:
             public_key=self.public_key, secret_key=self.secret_key, base_url=self.url, timeout=10, flush_interval=3600
         )
         self.provider.add_span_processor(processor)
+        self.loaded = True
         return processor
 
     def work(self) -> None:
@@ -7377,7 +7424,7 @@ class Tracer:
             self.inbox.put(done := Future[None]())
             self.wake.set()
             deadline = time.monotonic() + seconds
-            while "client" not in vars(self) and not done.done():  # on a slow machine, loading takes all the time
+            while not (self.loaded or done.done()):  # on a slow machine, loading takes all the time
                 time.sleep(0.005)
             try:
                 wait_for(done, max(deadline - time.monotonic(), 1))
@@ -7387,7 +7434,7 @@ class Tracer:
 
     def attributes(self, values: Json) -> Json:
         """Everything that leaves passes through here, and so through the masks."""
-        masked = {name: workspace.secrets.mask(value) for name, value in values.items() if value is not None}
+        masked = {name: self.secrets.mask(value) for name, value in values.items() if value is not None}
         texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in masked.items()}
         return {f"langfuse.observation.{name}": clip(text, TRACE_FIELD_CHARACTERS) for name, text in texts.items()}
 
@@ -7398,9 +7445,9 @@ class Tracer:
         attributes = self.shared | self.attributes(values)
         self.spans[slot] = self.tracer.start_span(name, parent, attributes=attributes, start_time=int(at * 1e9))
 
-    def end(self, slot: str, at: float, values: Json, problem: str = "") -> None:
+    def end(self, slot: str, at: float, values: Json, problem: str = "", interrupted: bool = False) -> None:
         if span := self.spans.pop(slot, None):
-            level = "WARNING" if problem.endswith(("Interrupted", "[Interrupted by the user.]")) else "ERROR"
+            level = "WARNING" if interrupted else "ERROR"
             status = {"level": level, "status_message": problem[-500:]} if problem else {}
             span.set_attributes(self.attributes(values | status))
             span.end(int(at * 1e9))
@@ -7430,19 +7477,23 @@ class Tracer:
             case Delta():
                 self.first_token = event.at
             case Reply():
-                problem = "Interrupted" if event.stop == "interrupted" else ""
-                self.end("generation", event.at, self.generation(event), problem)
+                interrupted = event.stop == "interrupted"
+                problem = "Interrupted" if interrupted else ""
+                self.end("generation", event.at, self.generation(event), problem, interrupted)
                 self.unsent = []
             case Retrying():
                 self.end("generation", event.at, {}, event.reason)
             case ToolStarted():
                 self.begin("tool", event.name, event.at, {"type": "tool", "input": event.arguments})
             case ToolResult():
-                self.end("tool", event.at, {"output": event.text}, event.text if event.error else "")
+                problem = event.text if event.error else ""
+                self.end("tool", event.at, {"output": event.text}, problem, event.interrupted)
                 self.unsent.append({"role": "tool", "tool_call_id": event.id, "content": event.text})
             case TurnEnded():
-                self.end("generation", event.at, {}, event.detail)
-                self.end("turn", event.at, {"output": event.answer or event.detail}, event.detail)
+                interrupted = event.outcome == "interrupted"
+                output = {"output": event.answer or event.detail}
+                self.end("generation", event.at, {}, event.detail, interrupted)
+                self.end("turn", event.at, output, event.detail, interrupted)
 
     def generation(self, reply: Reply) -> Json:
         usage = reply.usage
@@ -7477,7 +7528,7 @@ class Tracer:
 
 
 # ======================================================================================================================
-# 15. REPL
+# 16. REPL
 # ======================================================================================================================
 
 # --- Typing
@@ -7672,13 +7723,20 @@ class Interaction:
     def __init__(self, agent: Agent, terminal: Terminal) -> None:
         self.agent, self.terminal, self.keyboard = agent, terminal, Keyboard(self.deliver)
         self.later: list[str] = []  # commands typed during a turn
-        workspace.approvals.ask, terminal.footer = self.ask, self.footer
+        agent.workspace.approvals.ask = self.ask
+        terminal.footer = self.footer
 
     def status(self) -> str:
         agent = self.agent
-        parts = [agent.model.id if agent.model else "no model", agent.effort, agent.context_in_words()]
-        parts += [cost_in_words(agent.conversation.replies), workspace.shells.sandbox or "no sandbox"]
-        return " · ".join(filter(None, parts)) + (" · read-only" if workspace.read_only else "")
+        parts = [
+            agent.model.id if agent.model else "no model",
+            agent.effort,
+            agent.context_in_words(),
+            cost_in_words(agent.conversation.replies),
+            agent.workspace.shells.sandbox or "no sandbox",
+            "read-only" if agent.workspace.read_only else "",
+        ]
+        return " · ".join(filter(None, parts))
 
     def footer(self) -> list[Line]:
         draft = self.keyboard.draft[-max(self.terminal.console.width // 2, 20) :].replace("\n", "↵")
@@ -7734,7 +7792,7 @@ class Interaction:
 
 def is_command(line: str) -> bool:
     """A line that starts with a path, such as /etc/hosts, is a task."""
-    return line in ("exit", "q", "quit") or bool(re.match(r"!|/[a-z?]*(\s|$)", line))
+    return line in ("exit", "q", "quit") or bool(re.match(r"!|/([a-z?][a-z\d-]*)?(\s|$)", line))
 
 
 # --- The prompt and its commands
@@ -7772,8 +7830,9 @@ def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
 class Prompt:
     """The line editor: its completions, keys and history."""
 
-    def __init__(self, keyboard: Keyboard, status: Callable[[], str], models: Callable[[], Iterable[str]]) -> None:
-        self.keyboard, self.status, self.models = keyboard, status, models
+    def __init__(self, repl: Repl) -> None:
+        self.repl = repl
+        self.workspace = repl.workspace
         self.paths: list[str] | None = None  # listed once for each line that is read
         self.pasted_at = 0.0
         self.session = self.make_session()
@@ -7791,12 +7850,12 @@ class Prompt:
 
     def completions(self, before: str) -> Iterator[Completion]:
         word = re.split(r"\s", before)[-1]
-        if re.fullmatch(r"/\w*", before):
-            for name, command in COMMANDS.items():
+        if re.fullmatch(r"/[\w-]*", before):
+            for name, command in self.repl.commands.items():
                 if name.startswith(word):
                     yield Completion(name, -len(word), display_meta=command.help)
         elif before.startswith(("/model ", "/effort ")):
-            names = self.models() if before.startswith("/model ") else [*EFFORTS, "default"]
+            names = self.repl.list_models() if before.startswith("/model ") else [*EFFORTS, "default"]
             yield from (Completion(inert(name), -len(word)) for name in names if word.lower() in name.lower())
         elif mention := re.search(r"(?<![!-~])@(\S*)$", before):
             for name in self.matching_paths(mention[1]):
@@ -7807,13 +7866,13 @@ class Prompt:
         folder, slash, start = typed.rpartition("/")
         near = []
         with contextlib.suppress(OSError):
-            entries = (entry for entry in os.scandir(workspace.workdir / folder) if entry.name.startswith(start))
+            entries = (entry for entry in os.scandir(self.workspace.workdir / folder) if entry.name.startswith(start))
             shown = (entry for entry in entries if start or not entry.name.startswith("."))
             near = sorted(folder + slash + entry.name + ("/" if entry.is_dir() else "") for entry in shown)[:50]
         yield from near
         if len(typed) > 1 and len(near) < 10:
             if self.paths is None:
-                self.paths = [name for name, _ in itertools.islice(walk(workspace.workdir), MAX_TREE_FILES)]
+                self.paths = [name for name, _ in self.repl.agent.context.files()]
             far = (name for name in self.paths if typed.lower() in name.lower() and not {name, f"{name}/"} & {*near})
             yield from itertools.islice(far, 30)
 
@@ -7851,7 +7910,7 @@ class Prompt:
 
         @keys.add("c-o")
         def open_picker(event: KeyPressEvent) -> None:
-            self.keyboard.draft = event.current_buffer.text
+            self.repl.keyboard.draft = event.current_buffer.text
             event.current_buffer.text = "/model"
             event.app.exit(result="/model")
 
@@ -7867,9 +7926,9 @@ class Prompt:
         class MaskedHistory(FileHistory):
             def store_string(self, string: str) -> None:
                 with contextlib.suppress(OSError):
-                    super().store_string(workspace.secrets.mask(mend(string)))
+                    super().store_string(prompt.workspace.secrets.mask(mend(string)))
 
-        history = workspace.settings.data_folder / "history"
+        history = self.workspace.settings.data_folder / "history"
         with contextlib.suppress(OSError):
             history.touch(0o600)
         return PromptSession[str](
@@ -7883,7 +7942,7 @@ class Prompt:
             enable_suspend=True,
             prompt_continuation="  ",
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
-            bottom_toolbar=lambda: inert(self.status()),
+            bottom_toolbar=lambda: inert(self.repl.person.status()),
             reserve_space_for_menu=5,
             erase_when_done=True,
             style=EditorStyle.from_dict({"bottom-toolbar": "noreverse dim"}),
@@ -7899,7 +7958,7 @@ def net_changes(turns: Iterable[Turn]) -> Json:
     return {name: pair for name, pair in sorted(net.items()) if pair[0] != pair[1] and any(map(is_file, pair))}
 
 
-def change_lines(name: str, before: Version, after: Version) -> list[Line]:
+def change_lines(workspace: Workspace, name: str, before: Version, after: Version) -> list[Line]:
     old, new = map(workspace.snapshots.store.content, (before, after))
     title = ("bold", change_title(name, before, after))
     if old is None or new is None or is_env_file(Path(name).name) or "\0" in decode(old[:4096]) + decode(new[:4096]):
@@ -7916,9 +7975,18 @@ class Repl:
     """Reads lines, and runs each as a task or as one of COMMANDS."""
 
     def __init__(self, person: Interaction, tracer: Tracer) -> None:
-        self.person, self.tracer, self.agent, self.settings = person, tracer, person.agent, person.agent.settings
-        self.terminal, self.keyboard = person.terminal, person.keyboard
+        self.person = person
+        self.tracer = tracer
+        self.agent = person.agent
+        self.settings = person.agent.settings
+        self.workspace = person.agent.workspace
+        self.terminal = person.terminal
+        self.keyboard = person.keyboard
         self.models: dict[str, str] = {}  # listed once, so that their numbers stay
+        self.commands = dict(COMMANDS)
+        for name, added in self.agent.plug_ins.commands.items():
+            run = functools.partial(Repl.run_added_command, added=added)
+            self.commands[name] = ReplCommand(run, "", added.help)
 
     def say(self, text: str, style: str = "") -> None:
         self.terminal.show([(style, text)])
@@ -7935,15 +8003,16 @@ class Repl:
             in_background(model.endpoint.list_models)  # only to get the handshakes and the SDK's first request over
             model.listed(Usage())
         self.terminal.live_lines()
+        self.terminal.markdown.inline("*")
         for name in ("rich.live", "sqlite3"):
             importlib.import_module(name)
-        for handler in list(TOOL_HANDLERS.values()):
+        for handler in list(self.agent.plug_ins.tools.values()):
             with contextlib.suppress(Exception):  # reported when the conversation starts
                 handler.specification  # noqa: B018
-        bash_parser()
+        bash_language()
         self.tracer.preload()
         gc.freeze()
-        workspace.snapshots.scan("start")
+        self.workspace.turn.scan_ahead()
 
     def read(self, prompt: Prompt) -> str:
         if self.person.later:
@@ -7958,7 +8027,7 @@ class Repl:
     def label(self) -> list[Line]:
         name = inert(self.agent.model.id) if self.agent.model else "no model"
         arrow = " ❯ " if "utf" in self.terminal.stream.encoding.lower() else " > "
-        return [("ansicyan", name), ("ansiyellow", " (plan)" if workspace.read_only else ""), ("bold", arrow)]
+        return [("ansicyan", name), ("ansiyellow", " (plan)" if self.workspace.read_only else ""), ("bold", arrow)]
 
     def start(self, greeting: str, events: list[Event]) -> int:
         write_line(self.terminal.stream, inert(f"{greeting} · /help"))
@@ -7966,7 +8035,7 @@ class Repl:
             self.show_resumed(events)
         signal.signal(signal.SIGINT, lambda *_: None)  # the prompt reads Ctrl-C as a key
         with early_prompt(self.terminal.stream, "".join(text for _, text in self.label())) as erase:
-            prompt = Prompt(self.keyboard, self.person.status, self.list_models)
+            prompt = Prompt(self)
             if self.agent.model:  # the editor runs these once, just before it first draws
                 prompt.session.app.pre_run_callables += [erase, lambda: in_background(self.warm_up)]
             else:
@@ -7990,7 +8059,7 @@ class Repl:
         except KeyboardInterrupt:
             self.say("Interrupted", "yellow")
         except Exception as error:
-            self.say(workspace.secrets.mask(cause(error)), "red")
+            self.say(self.workspace.secrets.mask(cause(error)), "red")
 
     def handle(self, line: str) -> None:
         name, _, argument = re.sub(r"^(\S+)\s+", r"\1 ", line).partition(" ")
@@ -7998,10 +8067,10 @@ class Repl:
             self.work_on(line)
         elif line.startswith("!"):
             self.run_own_command(line[1:].strip())
-        elif name in COMMANDS:
-            COMMANDS[name].run(self, argument.strip())
+        elif name in self.commands:
+            self.commands[name].run(self, argument.strip())
         else:
-            near = close_matches(name, COMMANDS)
+            near = close_matches(name, self.commands)
             advice = f"Did you mean {near[0]}?" if near else "/help lists them."
             raise UsageError(f"There is no command {name}. {advice}")
 
@@ -8012,6 +8081,19 @@ class Repl:
         while self.person.turn(text).outcome == "limit" and confirm("Go on?"):
             text = ""
 
+    def run_added_command(self, argument: str, added: Command) -> None:
+        """What a plug-in's command changes is the person's doing, and belongs to no turn."""
+        context = self.agent.context
+        turn = self.workspace.turn
+        turn.begin(time.time())
+        try:
+            with self.person.working("Working"), turn.running_tool(writes=True), calling(context):
+                task = added.run(context, argument)
+        finally:
+            turn.end()
+        if task:
+            self.work_on(task)
+
     def run_own_command(self, command: str) -> None:
         """The person's own command, so it needs no sandbox and no approval."""
         if not command:
@@ -8019,7 +8101,8 @@ class Repl:
         self.agent.start()
         with self.person.working(command):
             try:
-                output, status = workspace.shells.execute(command, MAX_TIMEOUT, "outside")
+                tokens = self.agent.context.output_tokens
+                output, status, _ = self.workspace.shells.execute(command, MAX_TIMEOUT, "outside", tokens)
             except KeyboardInterrupt as interrupt:
                 output, status = f"{interrupt}\nInterrupted".lstrip(), 130
         if output:
@@ -8065,14 +8148,14 @@ class Repl:
         turns = self.agent.conversation.turns
         files = net_changes(turns if argument == "all" else [turn for turn in turns if turn.record.changes][-1:])
         for name, (before, after) in list(files.items())[:200]:
-            self.terminal.show(change_lines(name, before, after))
+            self.terminal.show(change_lines(self.workspace, name, before, after))
         self.say(f"{len(files)} changed." if files else "No changes.", "dim")
 
     def toggle_plan(self, task: str) -> None:
         if self.settings.flags.read_only:
             raise UsageError("Onefold was started with --read-only, so it stays read-only.")
-        workspace.set_read_only(bool(task) or not workspace.read_only)
-        self.say("Plan mode: read-only, until /plan again." if workspace.read_only else "Plan mode is off.", "dim")
+        self.workspace.set_read_only(bool(task) or not self.workspace.read_only)
+        self.say("Plan mode: read-only, until /plan again." if self.workspace.read_only else "Plan mode is off.", "dim")
         if task:
             self.work_on(task)
 
@@ -8090,9 +8173,9 @@ class Repl:
         self.say(f"Total: {cost_in_words(replies)}.{unknown}", "bold")
 
     def show_tools(self, _: str) -> None:
-        self.agent.servers.register_tools()
+        add_expected_tools(self.agent.context)
         started = self.agent.conversation.started
-        for name, handler in TOOL_HANDLERS.items():
+        for name, handler in self.agent.plug_ins.tools.items():
             later = started and all(listed["name"] != name for listed in started.tools)
             self.say(f"{name:<18} {handler.source}{' (offered after /new)' if later else ''}")
 
@@ -8115,7 +8198,7 @@ class Repl:
 
     def start_new(self, _: str) -> None:
         self.agent.open(None)
-        workspace.set_read_only(workspace.read_only)
+        self.workspace.set_read_only(self.workspace.read_only)
         self.say("New conversation.", "dim")
 
     def resume(self, name: str) -> None:
@@ -8130,32 +8213,33 @@ class Repl:
         self.say(f"Resumed {name}, after turn {len(self.agent.conversation.turns)}.", "dim")
 
     def show_help(self, _: str) -> None:
-        rows = {f"{name} {command.argument}": command.help for name, command in COMMANDS.items()} | KEYS
-        self.terminal.show(("", f"{name:<17}{meaning}") for name, meaning in rows.items())
+        rows = {f"{name} {command.argument}": command.help for name, command in self.commands.items()} | KEYS
+        self.terminal.show(("", f"{name:<16} {meaning}") for name, meaning in rows.items())
 
 
-class Command(NamedTuple):
+class ReplCommand(NamedTuple):
     run: Callable[[Repl, str], None]
     argument: str
     help: str
 
 
 COMMANDS = frozendict({
-    "/model": Command(Repl.switch_model, "[ID]", "switch model"),
-    "/effort": Command(Repl.set_effort, "LEVEL", "set how hard the model thinks"),
-    "/undo": Command(lambda repl, _: repl.agent.undo(), "", "take back the last turn and its changes"),
-    "/redo": Command(lambda repl, _: repl.agent.undo(redo=True), "", "reverse the last /undo"),
-    "/diff": Command(Repl.show_diff, "[all]", "show the latest changes, or all"),
-    "/plan": Command(Repl.toggle_plan, "[TASK]", "switch read-only mode on or off"),
-    "/retry": Command(Repl.retry, "", "carry on after a failure or a stop"),
-    "/compact": Command(Repl.compact_now, "", "summarise, to free context"),
-    "/cost": Command(Repl.show_cost, "", "tokens and cost by model"),
-    "/tools": Command(Repl.show_tools, "", "list the tools and where they came from"),
-    "/trace": Command(Repl.show_trace, "", "the last turn's Langfuse link, and the log"),
-    "/new": Command(Repl.start_new, "", "start a new conversation"),
-    "/resume": Command(Repl.resume, "[ID]", "carry on an earlier conversation"),
-    "/help": Command(Repl.show_help, "", "this list"),
+    "/model": ReplCommand(Repl.switch_model, "[ID]", "switch model"),
+    "/effort": ReplCommand(Repl.set_effort, "LEVEL", "set how hard the model thinks"),
+    "/undo": ReplCommand(lambda repl, _: repl.agent.undo(), "", "take back the last turn and its changes"),
+    "/redo": ReplCommand(lambda repl, _: repl.agent.undo(redo=True), "", "reverse the last /undo"),
+    "/diff": ReplCommand(Repl.show_diff, "[all]", "show the latest changes, or all"),
+    "/plan": ReplCommand(Repl.toggle_plan, "[TASK]", "switch read-only mode on or off"),
+    "/retry": ReplCommand(Repl.retry, "", "carry on after a failure or a stop"),
+    "/compact": ReplCommand(Repl.compact_now, "", "summarise, to free context"),
+    "/cost": ReplCommand(Repl.show_cost, "", "tokens and cost by model"),
+    "/tools": ReplCommand(Repl.show_tools, "", "list the tools and where they came from"),
+    "/trace": ReplCommand(Repl.show_trace, "", "the last turn's Langfuse link, and the log"),
+    "/new": ReplCommand(Repl.start_new, "", "start a new conversation"),
+    "/resume": ReplCommand(Repl.resume, "[ID]", "carry on an earlier conversation"),
+    "/help": ReplCommand(Repl.show_help, "", "this list"),
 })  # fmt: skip
+RESERVED_COMMANDS.update(COMMANDS)
 KEYS = frozendict({
     "!COMMAND": "run your own command and share its output",
     "@PATH": "attach a file; Tab completes",
@@ -8168,77 +8252,8 @@ KEYS = frozendict({
 
 
 # ======================================================================================================================
-# 16. Entry point
+# 17. Entry point
 # ======================================================================================================================
-
-# --- The embedded model
-
-DEFAULT_LOCAL_MODEL = "unsloth/Qwen3.5-4B-GGUF"
-LOCAL_WINDOW = 16384
-embedded_servers: list[object] = []  # a server stops when its object goes
-
-
-def tell(text: str) -> None:
-    write_line(sys.stderr, inert(text))
-
-
-def local_model_file(name: str) -> Path:
-    """A GGUF file on disk, or from Hugging Face as OWNER/REPOSITORY, with :QUANTISATION if not Q4_K_M."""
-    if (path := Path(name).expanduser()).is_file():
-        return path.absolute()
-    if not (parts := re.fullmatch(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?", name)) or parts[1].endswith(".gguf"):
-        raise UsageError(f"{name} is neither a file nor a Hugging Face name such as {DEFAULT_LOCAL_MODEL}.")
-    repository, quantisation = parts[1], re.escape(parts[2] or "Q4_K_M")
-    wanted = re.compile(rf"(?i)(?!.*mmproj|.*-of-\d+).*(?<![a-z]){quantisation}(\.gguf)?$")
-    folder = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    if cached := [path for path in folder.glob("snapshots/*/*.gguf") if wanted.match(path.name)]:
-        return cached[0]
-    try:
-        listed = huggingface_hub.model_info(repository, files_metadata=True).siblings or ()
-        sizes = {file.rfilename: file.size or 0 for file in listed if file.rfilename.endswith(".gguf")}
-        if not (chosen := next((file for file in sizes if wanted.match(file) or len(sizes) == 1), "")):
-            raise UsageError(f"it has no such GGUF file, but {', '.join(sizes) or 'none at all'}")
-        tell(f"Downloading {chosen} ({sizes[chosen] / 1e9:.2f} GB) from {repository}. Ctrl-C stops.")
-        return Path(huggingface_hub.hf_hub_download(repository, chosen))
-    except Exception as error:
-        raise UsageError(
-            f"Cannot download {name} ({one_line(cause(error), 300)}); give a GGUF file, or set HF_ENDPOINT to a mirror."
-        ) from None
-
-
-def with_local_model(settings: Settings, name: str) -> Settings:
-    """Serve a model from inside this process, on loopback and with a key, so it ends with us and only we can use it."""
-    try:
-        for library in ("xllamacpp", "huggingface_hub"):
-            importlib.import_module(library)
-    except ImportError:
-        raise UsageError(
-            '--local needs an extra: pip install --only-binary :all: ".[local]", '
-            "or uv run --with xllamacpp --with huggingface_hub agent.py"
-        ) from None
-    path, key = local_model_file(name), os.urandom(16).hex()
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise UsageError(f"{path} is not a GGUF model file.")
-    caution = " A model this small manages short, clear tasks; check its work." if path.stat().st_size < 8e9 else ""
-    tell(f"Loading {path.name}.{caution}")
-    options = xllamacpp.CommonParams()
-    options.model.path, options.hostnames, options.port, options.api_keys = str(path), ["127.0.0.1"], 0, [key]
-    options.n_ctx = int(max(settings.by_model("MODEL_WINDOWS", path.stem), default=LOCAL_WINDOW))
-    options.n_parallel, options.use_jinja, options.ui, options.verbosity = 1, True, False, 1
-    if (template := path.with_suffix(".jinja")).is_file():  # for a model whose own template cannot show tools
-        options.chat_template = decode(template.read_bytes())
-    try:
-        embedded_servers.append(server := xllamacpp.Server(options))
-    except RuntimeError as error:
-        raise UsageError(f"llama.cpp cannot load {path} ({error}); check the file, and the free memory.") from None
-    values = {"LOCAL_BASE_URL": f"{server.listening_address}/v1", "LOCAL_API_KEY": key}
-    return with_model(replace(settings, sources=(Source("--local", values), *settings.sources)), f"local/{path.stem}")
-
-
-def with_model(settings: Settings, name: str) -> Settings:
-    return replace(settings, flags=argparse.Namespace(**vars(settings.flags) | {"model": name}))
-
 
 # --- The first run, and --doctor
 
@@ -8254,7 +8269,7 @@ def check_provider(settings: Settings, provider: Provider) -> str:
     wanted = settings.get("MODEL_ID").removeprefix(f"{provider.name}/") or next(iter(provider.models), "default")
     model = Model(settings, f"{provider.name}/{wanted}")
     try:
-        stream_reply(model, model.body("Say OK.", [], [UserMessage("Hi")], 0, ""), set(), 30, lambda _: None)
+        stream_reply(model, model.body(Ask("Say OK.", [], [UserMessage("Hi")])), set(), 30, lambda _: None)
     except WireError as error:
         if fault_of(error) != "model":
             raise
@@ -8296,22 +8311,26 @@ def add_key(settings: Settings, name: str) -> Settings:
     return trial
 
 
-def first_run(settings: Settings) -> Settings:
-    tell(settings.missing_key() if "--env-file" in settings.missing_key() else "Welcome to Onefold. It needs a model.")
+def first_run(context: Context) -> Settings:
+    """Ask where the model should come from. Returns the settings that have it."""
+    settings = context.settings
+    tell(settings.missing_key() if settings.overlooked_env_file() else "Welcome to Onefold. It needs a model.")
     running = running_locally(settings)
+    offered: dict[str, tuple[str, Callable[[], Settings]]] = {}
+    for offer in context.plug_ins.hooks["first_run"]:
+        offered |= offer(context)
     rows = running | {name: "with your API key" for name, maker in MAKERS.items() if not maker.local}
-    rows |= {"gateway": "with a base URL and a key", "embedded": "no key: a small model, 2.7 GB to download"}
+    rows["gateway"] = "with a base URL and a key"
+    rows |= {name: note for name, (note, _) in offered.items()}
     while not settings.configured:
         choice = pick("Where should the model come from?", rows, next(iter(running), ""))
         if choice in running:
             settings.remember("model", choice)
-            return with_model(settings, choice)
+            return settings.with_model(choice)
         if choice not in rows:
             break
         try:
-            settings = (
-                with_local_model(settings, DEFAULT_LOCAL_MODEL) if choice == "embedded" else add_key(settings, choice)
-            )
+            settings = offered[choice][1]() if choice in offered else add_key(settings, choice)
         except UsageError as error:
             tell(str(error))
     return settings
@@ -8335,25 +8354,27 @@ def provider_check(settings: Settings, provider: Provider) -> str:
         raise UsageError(explain(error, provider)) from None
 
 
-def sandbox_check() -> str:
-    if workspace.shells.sandbox or not workspace.shells.sandbox_faults:  # none was tried, as none is wanted
-        return workspace.shells.sandbox or ("none" if workspace.flags.no_sandbox else "none, so commands ask first")
-    faults = "; ".join(f"{name}: {fault}" for name, fault in workspace.shells.sandbox_faults.items())
+def sandbox_check(workspace: Workspace) -> str:
+    shells = workspace.shells
+    if shells.sandbox:
+        return shells.sandbox
+    if not shells.sandbox_faults:  # none was tried, as none is wanted
+        return "none" if workspace.flags.no_sandbox else "none, so commands ask first"
+    faults = "; ".join(f"{name}: {fault}" for name, fault in shells.sandbox_faults.items())
     raise UsageError(f"none works ({faults}); install bubblewrap, or use Linux 6.2 or later.")
 
 
-def tools_check(agent: Agent) -> str:
-    shells = workspace.shells
-    if shells.execute("echo ready", 20, "sandbox" if shells.sandbox else "outside") != ("ready", 0):
+def tools_check(context: Context, heard: list[Event]) -> str:
+    """`heard` gathers the agent's events, and so the warnings of plug-ins that fail."""
+    shells = context.workspace.shells
+    ran = shells.execute("echo ready", 20, "sandbox" if shells.sandbox else "outside", 100)
+    if (ran.output, ran.status) != ("ready", 0):
         raise UsageError(f"{shells.name} did not run `echo`; check that it is installed and on the PATH.")
-    faults: list[Event] = []
-    agent.listeners = [faults.append]
-    agent.servers = load_extensions()
-    agent.servers.register_tools()
-    count = len(tool_specifications())
-    if faults:
-        raise UsageError(" ".join(text for event in faults for _, text in describe(event)))
-    return f"{count} tools; the shell is {shells.name}; search is by {search_service(agent.settings)[0]}"
+    add_expected_tools(context)
+    count = len(tool_specifications(context))
+    if faults := [event.text for event in heard if isinstance(event, Notice) and event.warning]:
+        raise UsageError(" ".join(faults))
+    return f"{count} tools; the shell is {shells.name}"
 
 
 def langfuse_check(tracer: Tracer) -> str:
@@ -8362,7 +8383,7 @@ def langfuse_check(tracer: Tracer) -> str:
     return f"{tracer.url}, project {tracer.project_id()}" if tracer.on else "off, as its keys are not set"
 
 
-def diagnose(agent: Agent, tracer: Tracer) -> Iterator[tuple[str, Callable[[], str]]]:
+def diagnose(agent: Agent, tracer: Tracer, heard: list[Event]) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each check is a title and a function, which returns what it found or raises with the fix."""
     settings = agent.settings
     given = {*source.values for source in settings.sources}
@@ -8370,6 +8391,8 @@ def diagnose(agent: Agent, tracer: Tracer) -> Iterator[tuple[str, Callable[[], s
         source, value = next(source for source in settings.sources if name in source.values), settings.get(name)
         shown = f"(set, {len(value)} characters)" if SECRET_NAME.search(name) else value
         yield name, functools.partial(str, f"{shown}, from {source.name}")
+    for checks in agent.plug_ins.hooks["doctor"]:
+        yield from checks(agent.context).items()
     yield "Model", lambda: model_check(agent)
 
     providers = list(settings.configured)
@@ -8378,19 +8401,19 @@ def diagnose(agent: Agent, tracer: Tracer) -> Iterator[tuple[str, Callable[[], s
             providers.append(model.provider)
     for provider in dict.fromkeys(providers):
         yield f"Provider {provider.name}", functools.partial(provider_check, settings, provider)
-    yield "Sandbox", sandbox_check
-    yield "Tools", lambda: tools_check(agent)
+    yield "Sandbox", lambda: sandbox_check(agent.workspace)
+    yield "Tools", lambda: tools_check(agent.context, heard)
     yield "Langfuse", lambda: langfuse_check(tracer)
 
 
-def doctor(agent: Agent, tracer: Tracer) -> int:
+def doctor(agent: Agent, tracer: Tracer, heard: list[Event]) -> int:
     failed = False
-    for title, check in diagnose(agent, tracer):
+    for title, check in diagnose(agent, tracer, heard):
         try:
             line = f"ok    {title}: {check()}"
         except Exception as error:
             line, failed = f"FAIL  {title}: {cause(error)}", True
-        write_line(sys.stdout, inert(workspace.secrets.mask(line)))
+        write_line(sys.stdout, inert(agent.context.mask(line)))
     return int(failed)
 
 
@@ -8399,20 +8422,20 @@ def doctor(agent: Agent, tracer: Tracer) -> int:
 ALLOWANCES = ("destructive", "protected", "project-tools", "wide-folder")
 
 
-def parse_flags(arguments: Sequence[str] | None) -> argparse.Namespace:
+def flag_parser(registry: Registry) -> argparse.ArgumentParser:
     def path(text: str) -> Path:
         return Path(text).expanduser()
 
-    parser = argparse.ArgumentParser(
-        "onefold", description="A coding agent for the terminal, in one file.", allow_abbrev=False
-    )
+    about = "A coding agent for the terminal, in one file."
+    parser = argparse.ArgumentParser("onefold", description=about, allow_abbrev=False, add_help=False)
     add = parser.add_argument
+    switch = functools.partial(add, action="store_true")
+    repeatable = functools.partial(add, action="append", default=[])
+    switch("-h", "--help", help="show this help message and exit")
     add("-p", dest="task", metavar="TASK", help="do one task and exit; piped input is added to it")
-    add("--json", action="store_true", help="print events as JSON lines")
+    switch("--json", help="print events as JSON lines")
     add("--model", metavar="ID", help="ID or PROVIDER/ID")
     add("--effort", choices=EFFORTS, help="how hard the model thinks")
-    add("--local", nargs="?", const=DEFAULT_LOCAL_MODEL, metavar="MODEL",
-        help="run a GGUF file or Hugging Face model here")  # fmt: skip
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier("--continue", dest="latest", action="store_true", help="carry on this folder's latest conversation")
     earlier("--resume", nargs="?", const="", metavar="ID", help="carry on a chosen conversation")
@@ -8420,18 +8443,32 @@ def parse_flags(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--max-steps", type=int, default=100, metavar="N", help="model calls in one turn (100)")
     add("--max-cost", type=float, default=math.inf, metavar="USD", help="stop a turn at this cost")
     add("-C", dest="directory", type=path, default=Path(), metavar="DIR", help="the workdir (the current folder)")
-    add("--add-dir", type=path, action="append", default=[], metavar="DIR", help="a further allowed folder")
-    add("--read-only", action="store_true", help="change nothing")
-    add("--allow-network", action="store_true", help="give commands and web_fetch the network without asking")
-    add("--no-sandbox", action="store_true", help="run commands unconfined, without asking")
-    add("--allow", action="append", default=[], metavar="WHAT",
-        help=f"do not ask for: {', '.join(ALLOWANCES)}, or an MCP tool's name")  # fmt: skip
+    repeatable("--add-dir", type=path, metavar="DIR", help="a further allowed folder")
+    switch("--read-only", help="change nothing")
+    switch("--allow-network", help="give commands and web_fetch the network without asking")
+    switch("--no-sandbox", help="run commands unconfined, without asking")
+    allowances = f"{', '.join(ALLOWANCES)}, or an MCP tool's name"
+    repeatable("--allow", metavar="WHAT", help=f"do not ask for: {allowances}")
     add("--env-file", type=path, metavar="FILE", help="read settings from this file first")
-    add("--tool", nargs="+", metavar=("NAME", "ARGUMENT"),
-        help="run one tool with no model; arguments are JSON or key=value")  # fmt: skip
-    add("--doctor", action="store_true", help="check the set-up")
+    one_tool = "run one tool with no model; arguments are JSON or key=value"
+    add("--tool", nargs="+", metavar=("NAME", "ARGUMENT"), help=one_tool)
+    switch("--doctor", help="check the set-up")
     add("--version", action="version", version=f"onefold {__version__}")
+    for name, options in registry.flags.items():
+        try:
+            add(name, **options)
+        except (argparse.ArgumentError, TypeError, ValueError) as error:
+            tell(f"Skipped a plug-in's flag {name}: {error}")
+    return parser
+
+
+def parse_flags(arguments: Sequence[str] | None, registry: Registry = SHARED) -> argparse.Namespace:
+    """Once the plug-ins are loaded, so that every flag is known."""
+    parser = flag_parser(registry)
     flags, rest = parser.parse_known_args(arguments)
+    if flags.help:
+        parser.print_help()
+        parser.exit()
     if rest:
         hint = "" if rest[0].startswith("-") else '; give a task as -p "TASK"'
         parser.error(f"unrecognized arguments: {inert(' '.join(rest))}{hint}")
@@ -8485,16 +8522,18 @@ def read_task(flags: argparse.Namespace) -> str:
 
 
 def run_one_tool(agent: Agent, name: str, words: list[str]) -> int:
-    agent.servers.register_tools()
+    context = agent.context
+    add_expected_tools(context)
     if words[:1] and words[0].lstrip().startswith("{"):
         call = parse_call({"name": name, "pieces": [" ".join(words)]}, False, set())
     elif all("=" in word for word in words):
         call = Call("", name, dict(word.split("=", 1) for word in words))
     else:
         raise UsageError("Give the arguments as key=value, or as one JSON object.")
-    workspace.urls = {page_address(str(value)) for value in call.arguments.values()}  # the person typed them
-    workspace.turn.begin(time.time())
-    result = dispatch(call)
+    typed = "\n".join(map(str, call.arguments.values()))
+    notify(context, "event", UserMessage(typed, typed=True))
+    agent.workspace.turn.begin(time.time())
+    result = dispatch(context, call)
     write_line(sys.stderr if result.error else sys.stdout, inert(result.text.rstrip("\n")))
     return int(result.error)
 
@@ -8509,18 +8548,20 @@ def replay(settings: Settings) -> int:
     return 0
 
 
-def greeting(agent: Agent) -> str:
-    flags = agent.settings.flags
-    if workspace.shells.sandbox:
-        safety = f"sandbox: {workspace.shells.sandbox}" + (", network allowed" if flags.allow_network else "")
+def greeting(workspace: Workspace) -> str:
+    flags = workspace.flags
+    if sandbox := workspace.shells.sandbox:
+        safety = f"sandbox: {sandbox}" + (", network allowed" if flags.allow_network else "")
     else:
-        safety = "no sandbox" + (": each command asks first" if not flags.no_sandbox else "")
-    home, folder = Path.home().resolve(), workspace.workdir
-    place = "~" / folder.relative_to(home) if folder.is_relative_to(home) else folder
+        safety = "no sandbox" if flags.no_sandbox else "no sandbox: each command asks first"
+    home = Path.home().resolve()
+    place = workspace.workdir
+    if place.is_relative_to(home):
+        place = "~" / place.relative_to(home)
     return f"Onefold {__version__} · {place} · {safety}" + (", read-only" if flags.read_only else "")
 
 
-def confirm_wide_folder() -> None:
+def confirm_wide_folder(workspace: Workspace) -> None:
     for root in workspace.roots:
         if Path.home().resolve().is_relative_to(root) or root == root.parent:
             try:
@@ -8534,9 +8575,8 @@ def confirm_wide_folder() -> None:
 
 def check_allowances(agent: Agent) -> None:
     """A mistyped --allow would otherwise show only as a refusal, in the middle of a turn."""
-    servers = tuple(legal_name(f"{name}_") for name in agent.servers.starting)
     for word in agent.settings.flags.allow:
-        if word not in ALLOWANCES and not word.startswith(servers):
+        if word not in ALLOWANCES and not word.startswith(tuple(agent.plug_ins.expected)):
             raise UsageError(f"--allow takes {', '.join(ALLOWANCES)} or an MCP tool's name, not {word!r}.")
 
 
@@ -8557,57 +8597,76 @@ def needs_set_up(settings: Settings) -> bool:
     return not name.startswith(("ollama/", "llamacpp/"))
 
 
-def add_listeners(agent: Agent, terminal: Terminal | None, cleanup: contextlib.ExitStack) -> Tracer:
-    progress = json_listener(sys.stdout) if agent.settings.flags.json else terminal or PlainListener(sys.stderr)
-    tracer = Tracer(agent.settings, lambda text: progress(Notice(text, True)))
-    tracer.session = lambda: agent.conversation.started
-    agent.listeners = [progress, tracer]
-    cleanup.callback(tracer.flush, TRACE_EXIT_SECONDS)
-    return tracer
+class Frontend:
+    """Where this run's output goes, and whether a person is there to answer."""
+
+    def __init__(self, agent: Agent, cleanup: contextlib.ExitStack) -> None:
+        flags = agent.settings.flags
+        secrets = agent.workspace.secrets
+        self.screen = sys.stdout if is_terminal(sys.stdout) and not flags.json else sys.stderr
+        at_terminal = is_terminal(sys.stdin) and is_terminal(self.screen)
+        if at_terminal and self.screen is sys.stderr:
+            cleanup.enter_context(create_app_session(output=create_output(sys.stderr)))
+        terminal = Terminal(self.screen)
+        self.person = Interaction(agent, terminal) if at_terminal and not flags.doctor else None
+
+        progress: Emit = terminal if is_terminal(self.screen) else PlainListener(sys.stderr)
+        if flags.json:
+            progress = json_listener(sys.stdout, secrets)
+        self.tracer = Tracer(agent.settings, secrets, lambda text: progress(Notice(text, True)))
+        self.tracer.session = lambda: agent.conversation.started
+        cleanup.callback(self.tracer.flush, TRACE_EXIT_SECONDS)
+        self.heard: list[Event] = []
+        agent.listeners = [self.heard.append] if flags.doctor else [progress, self.tracer]
 
 
-def run_task(agent: Agent, person: Interaction | None, task: str, print_answer: bool) -> int:
+def run_task(agent: Agent, frontend: Frontend, task: str) -> int:
     assert agent.model
     in_background(agent.model.endpoint.load)
-    agent.emit(Notice(greeting(agent)))
-    ended = person.turn(task) if person else run_turn(agent, task)
-    if ended.answer and print_answer:
+    agent.emit(Notice(greeting(agent.workspace)))
+    ended = frontend.person.turn(task) if frontend.person else run_turn(agent, task)
+    is_shown_already = agent.settings.flags.json or frontend.screen is sys.stdout
+    if ended.answer and not is_shown_already:
         write_line(sys.stdout, inert(ended.answer.strip()))
     return EXIT_STATUS[ended.outcome]
 
 
-def run(flags: argparse.Namespace, environment: Mapping[str, str], cleanup: contextlib.ExitStack) -> int:
-    settings = load_settings(flags, environment)
-    if flags.replay:
-        return replay(settings)
-    screen = sys.stdout if is_terminal(sys.stdout) and not flags.json else sys.stderr
-    at_terminal = is_terminal(sys.stdin) and is_terminal(screen)
-    interactive = at_terminal and flags.task is None and not (flags.json or flags.tool or flags.doctor)
-    task = "" if interactive or flags.tool or flags.doctor else read_task(flags)
-    if at_terminal and screen is sys.stderr:
-        cleanup.enter_context(create_app_session(output=create_output(sys.stderr)))
-    if flags.local:
-        settings = with_local_model(settings, flags.local)
-    elif interactive and needs_set_up(settings):
-        settings = first_run(settings)
-
-    agent = Agent(settings)
-    cleanup.callback(agent.close)
-    terminal = Terminal(screen)
-    tracer = add_listeners(agent, terminal if is_terminal(screen) else None, cleanup)
+def run_agent(agent: Agent, frontend: Frontend) -> int:
+    flags = agent.settings.flags
+    has_no_task = flags.tool or flags.doctor
+    person = None if has_no_task or flags.json or flags.task is not None else frontend.person
+    task = "" if person or has_no_task else read_task(flags)
+    if not flags.doctor:
+        confirm_wide_folder(agent.workspace)
+    agent.start_plug_ins()
     if flags.doctor:
-        return doctor(agent, tracer)
-    person = Interaction(agent, terminal) if at_terminal else None
-    confirm_wide_folder()
-    agent.servers = load_extensions()
+        return doctor(agent, frontend.tracer, frontend.heard)
     check_allowances(agent)
     if flags.tool:
         return run_one_tool(agent, flags.tool[0], flags.tool[1:])
-    events = agent.open(conversation_to_resume(settings))
-    agent.model = starting_model(agent, interactive)
-    if person and interactive:
-        return Repl(person, tracer).start(greeting(agent), events)
-    return run_task(agent, person, task, print_answer=not flags.json and screen is not sys.stdout)
+    if person and needs_set_up(agent.settings):
+        agent.workspace.configure(first_run(agent.context))
+    events = agent.open(conversation_to_resume(agent.settings))
+    agent.model = starting_model(agent, interactive=bool(person))
+    if person:
+        return Repl(person, frontend.tracer).start(greeting(agent.workspace), events)
+    return run_task(agent, frontend, task)
+
+
+def run(arguments: Sequence[str] | None, environment: Mapping[str, str], cleanup: contextlib.ExitStack) -> int:
+    # Flags say where the plug-ins are, and plug-ins add flags. So they are read before and after.
+    flags, _ = flag_parser(SHARED).parse_known_args(arguments)
+    settings = load_settings(flags, environment)
+    if flags.help or flags.replay:
+        has_bundled = BUNDLED.is_dir() and not bundled_needs_trust(settings)
+        load_shared(settings, BUNDLED if has_bundled else None, tell)
+        return replay(replace(settings, flags=parse_flags(arguments)))
+    agent = Agent(settings)
+    cleanup.callback(agent.close)
+    frontend = Frontend(agent, cleanup)
+    load_plug_ins(agent.context)
+    agent.workspace.configure(replace(settings, flags=parse_flags(arguments, agent.plug_ins)))
+    return run_agent(agent, frontend)
 
 
 # --- The process
@@ -8709,10 +8768,10 @@ def prepare_process() -> dict[str, str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    environment, flags = prepare_process(), parse_flags(arguments)
+    environment = prepare_process()
     with contextlib.ExitStack() as cleanup:
         try:
-            status = run(flags, environment, cleanup)
+            status = run(arguments, environment, cleanup)
         except KeyboardInterrupt:
             tell("Interrupted")
             status = 130
@@ -8723,6 +8782,603 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             status = 2 if isinstance(error, UsageError | FileNotFoundError | IsADirectoryError | PermissionError) else 1
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # what is left is bounded, and saves the last spans
     os._exit(status)  # all is flushed; the libraries' own exit handlers would wait for a dead server
+
+
+# ======================================================================================================================
+# 18. Built-in plug-ins
+# ======================================================================================================================
+
+# These use only what `__all__` lists, as any plug-in does. They stand here for a lone agent.py.
+
+# --- What a lone agent.py lacks
+
+LACKS_BUNDLED = f"there is no {BUNDLED}. Copy that folder there from Onefold's source."
+
+
+class Lacking:
+    told = False
+
+
+@hook("attach")
+def name_missing_help(context: Context, _task: str) -> None:
+    lacking = context.state(Lacking)
+    if not (BUNDLED.is_dir() or lacking.told) and context.model and context.model.small:
+        lacking.told = True
+        context.notice(f"This model needs the help for small models, but {LACKS_BUNDLED}", warning=True)
+
+
+@hook("doctor")
+def bundled_check(_context: Context) -> dict[str, Callable[[], str]]:
+    found = str(BUNDLED) if BUNDLED.is_dir() else f"none, as {LACKS_BUNDLED}"
+    return {"Bundled plug-ins": lambda: found}
+
+
+# --- Web search
+
+setting("SEARXNG_URL", "TAVILY_API_KEY", "TAVILY_BASE_URL", "BRAVE_API_KEY", "BRAVE_BASE_URL")
+WEB_SECONDS = 25
+SEARCH_RESULTS = 6
+KEYED_SERVICES = frozendict(tavily="https://api.tavily.com", brave="https://api.search.brave.com")
+ANOTHER_WAY = "Try another way: web_fetch a page that you know, or go on without it and say so."
+
+
+class SearchService(NamedTuple):
+    request: Callable[[str, str], Json]  # from the query and the key
+    results: Callable[[Json], list[Json]]
+
+
+SEARCH_SERVICES = frozendict(
+    searxng=SearchService(
+        lambda query, _: {"method": "GET", "url": "/search", "params": {"q": query, "format": "json"}},
+        lambda reply: list(reply["results"]),
+    ),
+    tavily=SearchService(
+        lambda query, key: {"method": "POST", "url": "/search", "headers": {"Authorization": f"Bearer {key}"},
+                            "json": {"query": query, "max_results": SEARCH_RESULTS}},
+        lambda reply: list(reply["results"]),
+    ),
+    brave=SearchService(
+        lambda query, key: {"method": "GET", "url": "/res/v1/web/search", "headers": {"X-Subscription-Token": key},
+                            "params": {"q": query, "count": SEARCH_RESULTS}},
+        lambda reply: list(reply.get("web", {}).get("results", [])),
+    ),
+)  # fmt: skip
+
+
+def search_service(settings: Settings) -> tuple[str, str, str]:
+    """The name, key and address of the search service in use."""
+    _, url = settings.credentials([], ["SEARXNG_URL"])
+    if url:
+        return "searxng", "", url.removesuffix("/search")
+    for name, usual_url in KEYED_SERVICES.items():
+        key, url = settings.service(name.upper(), usual_url)
+        if key:
+            return name, key, url
+    return "ddgs", "", ""
+
+
+@hook("doctor")
+def search_check(context: Context) -> dict[str, Callable[[], str]]:
+    return {"Search": lambda: f"by {search_service(context.settings)[0]}"}
+
+
+def search_refusal(name: str, status: int) -> ToolError:
+    if status in (202, 429, 432, 433):  # 202 is DuckDuckGo's challenge; Tavily's plans end with 432 and 433
+        return ToolError(f"The search service ({name}) is rate-limiting us. {ANOTHER_WAY}")
+    fix = "add json to search.formats in its settings" if name == "searxng" else f"check {name.upper()}_API_KEY"
+    hint = f"; the user should {fix}" if status in (401, 403, 422) and name != "ddgs" else ""
+    return ToolError(f"The search service ({name}) answered HTTP {status}{hint}. {ANOTHER_WAY}")
+
+
+def search_with(name: str, key: str, url: str, query: str) -> list[Json]:
+    request = SEARCH_SERVICES[name].request(query, key)
+    with http_client(url, WEB_SECONDS) as client:
+        reply = client.request(**request | {"url": url + request["url"]})
+    if reply.status_code != 200:
+        raise search_refusal(name, reply.status_code)
+    results = SEARCH_SERVICES[name].results(body := reply.json())
+    if not results and (failed := one_line(str(body.get("unresponsive_engines") or ""), 200)):
+        raise ToolError(f"The search service ({name}) could not use its engines: {failed}. {ANOTHER_WAY}")
+    return results
+
+
+def search_keyless(query: str) -> list[Json]:
+    # ddgs reports a refusal as "No results". The status shows only in its HTTP client's log.
+    log, heard = logging.getLogger("primp"), logging.handlers.BufferingHandler(1000)
+    log.setLevel(logging.INFO)
+    log.handlers = [heard]
+    try:
+        return list(ddgs.DDGS(timeout=8).text(query, max_results=SEARCH_RESULTS))
+    except ddgs.exceptions.DDGSException as error:
+        if refused := re.search(r"(?m) (202|[45]\d\d)$", "\n".join(record.getMessage() for record in heard.buffer)):
+            raise search_refusal("ddgs", int(refused[1])) from None
+        if "No results" in str(error):
+            return []
+        raise
+
+
+def hit_in_words(hit: Json) -> str:
+    def plain(*keys: str) -> str:
+        text = next((str(hit[key]) for key in keys if hit.get(key)), "")
+        return one_line(html.unescape(re.sub(r"</?(strong|b|em)>", "", text)), 500)
+
+    address = hit.get("url") or hit.get("href")
+    return f"{plain('title')}\n{address}\n{plain('content', 'description', 'body')}"
+
+
+@tool(timeout=None, writes=False)
+def web_search(context: Context, query: str) -> str:
+    """Search the internet, for titles, URLs and snippets. To search this project's files, use grep
+    instead."""
+    if not 0 < len(query.strip()) <= 400:
+        raise ToolError("The query needs 1 to 400 characters.")
+    name, key, url = search_service(context.settings)
+    search = functools.partial(search_with, name, key, url) if url else search_keyless
+    masked = context.mask(query)
+    try:
+        hits = wait_for(in_background(lambda: search(masked)), WEB_SECONDS)
+    except ToolError:
+        raise
+    except Exception as error:
+        reason = one_line(cause(error), 200)
+        raise ToolError(f"The search service ({name}) is unreachable: {reason}. {ANOTHER_WAY}") from None
+    found = "\n\n".join(map(hit_in_words, hits[:SEARCH_RESULTS]))
+    return found or "No results. Try fewer or other words, or another language."
+
+
+# --- Web pages
+
+MAX_PAGE_BYTES = 5 * MB
+MAX_REDIRECTS = 5
+KEPT_PAGES = 4
+URL = re.compile(r"https?://[^\s<>\"'`，。；、！？（）“”]+")
+WEB_CHARSETS = frozendict({  # browsers read each of these as a larger one, and pages count on that
+    "gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "shift_jis": "cp932",
+    "euc-kr": "cp949",
+})  # fmt: skip
+DECLARED_CHARSET = rb"""(?i)<(?:meta|\?xml)\b[^<>]{0,200}?(?:charset|encoding) *= *["']?([\w-]+)"""
+
+
+@dataclass
+class Browsing:
+    known: set[str] = field(default_factory=set)  # from the person or a search: they carry no data out
+    pages: dict[str, str] = field(default_factory=dict)  # the latest, to read on from an offset
+
+
+@hook("event")
+def note_urls(context: Context, event: Event) -> None:
+    if isinstance(event, Started):
+        context.state(Browsing).known.clear()
+        return
+    if isinstance(event, UserMessage) and event.typed:
+        urls = URL.findall(event.text)
+    elif isinstance(event, ToolResult) and event.name == "web_search" and not event.error:
+        urls = re.findall(r"(?m)^https?://\S+$", event.text)
+    else:
+        return
+    for url in urls:
+        # Each also without what may be the sentence around it: punctuation, or Chinese with no space.
+        forms = [url, url.rstrip(".,;:!?"), re.split(r"[^!-~]", url)[0]]
+        forms += [form.rstrip(".,;:!?)]") for form in forms]
+        context.state(Browsing).known.update(map(page_address, forms))
+
+
+def is_private(address: str) -> bool:
+    ip = ipaddress.ip_address(address.partition("%")[0])
+    if isinstance(ip, ipaddress.IPv6Address) and (ip.ipv4_mapped or ip in ipaddress.ip_network("64:ff9b::/96")):
+        ip = ipaddress.ip_address(int(ip) & 0xFFFFFFFF)
+    ip = getattr(ip, "sixtofour", None) or ip
+    # Proxies that work by fake DNS answer with this range for every public name.
+    return (not ip.is_global or ip.is_multicast) and ip not in ipaddress.ip_network("198.18.0.0/15")
+
+
+def names_private_host(url: str) -> bool:
+    try:
+        return any(is_private(str(found[4][0])) for found in socket.getaddrinfo(urlsplit(url).hostname, None))
+    except OSError:  # a proxy may still know the name
+        return False
+
+
+def peer_check(host: str) -> Callable[[str, Json], None]:
+    """A trace of a request, which refuses a private address. The name may resolve differently now."""
+    connecting: Json = {}
+
+    def check(event: str, details: Json) -> None:
+        if event == "connection.connect_tcp.started":
+            connecting.update(details)
+        elif event == "connection.connect_tcp.complete" and connecting["host"] == host:
+            if is_private(details["return_value"].get_extra_info("server_addr")[0]):
+                raise Refusal(f"Refused: {host} led to a private address.")
+
+    return check
+
+
+def receive(reply: httpx2.Response) -> tuple[bytes, str]:
+    """A page's bytes, and a note if a limit cut them off."""
+    deadline = time.monotonic() + WEB_SECONDS
+    received = bytearray()
+    for piece in reply.iter_bytes():
+        received += piece
+        if len(received) > MAX_PAGE_BYTES or time.monotonic() > deadline:
+            limits = f"{MAX_PAGE_BYTES // MB} MB or {WEB_SECONDS} s"
+            return bytes(received[:MAX_PAGE_BYTES]), f"\n[The page was cut off at the limit of {limits}.]"
+    return bytes(received), ""
+
+
+def download(url: str, private_allowed: bool) -> tuple[str, str]:
+    """Where the URL redirects to, or else the page as text."""
+    extensions = {} if private_allowed else {"trace": peer_check(httpx2.URL(url).raw_host.decode())}
+    with http_client(url, WEB_SECONDS) as client, client.stream("GET", url, extensions=extensions) as reply:
+        if reply.has_redirect_location:
+            return urljoin(url, reply.headers["location"]), ""
+        if not reply.is_success:
+            raise ToolError(f"{url} answered HTTP {reply.status_code}. Try another page.")
+        kind = reply.headers.get("content-type", "text/html").lower()
+        if not re.search(r"text/|(json|xml|javascript|yaml|toml)\b", kind):
+            raise ToolError(f"{url} is {kind}, not text. Download it with bash if you need it.")
+        data, note = receive(reply)
+    declared = re.search(DECLARED_CHARSET, data[:65536]) if re.search("html|xml", kind) else None
+    charset = reply.charset_encoding or (declared[1].decode().lower() if declared else "")
+    try:
+        text = data.decode(WEB_CHARSETS.get(charset, charset), "replace")
+    except LookupError:
+        encoding = encoding_of(data)
+        text = encoding.decode(data)
+        note = encoding.note + note
+    return "", (page_as_text(text, url) if "html" in kind else text) + note
+
+
+def page_as_text(page: str, url: str) -> str:
+    unfiltered = html_to_markdown.PreprocessingOptions(enabled=False)
+    options = html_to_markdown.ConversionOptions(
+        base_url=url, exclude_selectors=["nav", "footer", "svg"], skip_images=True, compact_tables=True,
+        hidden_content="reachable", extract_metadata=False, preprocessing=unfiltered,
+    )  # fmt: skip
+    result = html_to_markdown.convert(page, options)
+    text = result.content or ""
+    if any("depth" in warning.message for warning in result.warnings):  # a thousand tags that were never closed
+        text = html.unescape(re.sub(r"(?is)<(script|style)\b.*?(</\1>|$)|<[^<>]*>", "\n", page))
+    return re.sub(r"\n\s*\n", "\n\n", text).strip()
+
+
+def page_address(url: str) -> str:
+    return url.partition("#")[0].removesuffix("/")
+
+
+def fetch_page(context: Context, url: str) -> str:
+    known = page_address(url) in context.state(Browsing).known
+    free = context.settings.flags.allow_network
+    for _ in range(MAX_REDIRECTS + 1):
+        if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+            raise ToolError(f"{url} is not an http or https address.")
+        if not (known or free):  # asked before the name is looked up, which could itself carry data out
+            title = "fetching a URL that came from neither you nor a search"
+            context.approve(Question(title, url, "--allow-network"))
+        private = wait_for(in_background(functools.partial(names_private_host, url)), WEB_SECONDS)
+        if private and not free and (known or not is_loopback(url)):
+            context.approve(Question("fetching from a private address", url, "--allow-network"))
+        downloading = in_background(functools.partial(download, url, private or free))
+        url, text = wait_for(downloading, 2 * WEB_SECONDS)
+        if not url:
+            return text
+        known = True  # the server chose the next address, not the model
+    raise ToolError(f"More than {MAX_REDIRECTS} redirects. Try another page.")
+
+
+@tool(timeout=None, writes=False)
+def web_fetch(context: Context, url: str, offset: int = 0) -> ToolResult:
+    """Read a web page as text, from the character at offset. A URL from neither the user nor a search
+    asks first."""
+    pages = context.state(Browsing).pages
+    offset = max(offset, 0)
+    try:
+        if not offset or url not in pages:
+            pages[url] = context.mask(fetch_page(context, url.strip()))
+    except ToolError:
+        raise
+    except Exception as error:
+        raise ToolError(f"Cannot fetch {url} ({one_line(cause(error), 200)}). Try another page.") from None
+    text = pages[url]
+    if len(pages) > KEPT_PAGES:
+        del pages[next(iter(pages))]
+    page = text[offset : offset + 3 * context.output_tokens]
+    while estimate_tokens(page) > context.output_tokens * 3 // 4:
+        page = page[: len(page) * 9 // 10]
+    if (end := offset + len(page)) < len(text):
+        page += f"\n[Of {len(text):,} characters. Use offset={end} for more.]"
+    return ToolResult(text=page, bulky=True)
+
+
+# --- MCP
+
+MCP_START_SECONDS = 30
+MCP_CALL_SECONDS = 120
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+
+
+def servers_in(listing: bytes) -> dict[str, Json]:
+    return {name: dict(entry) for name, entry in json.loads(decode(listing))["mcpServers"].items()}
+
+
+@hook("project_files")
+def mcp_files(context: Context) -> Iterator[Path]:
+    """A script that a server starts from is part of what is trusted, as a model may edit it."""
+    listing = context.workdir / ".onefold" / "mcp.json"
+    if not listing.is_file():
+        return
+    with contextlib.suppress(OSError, *MALFORMED), listing.open("rb") as file:  # reported at the start
+        for entry in servers_in(file.read(MB)).values():
+            for word in (entry.get("command"), *entry.get("args", [])):
+                path = context.workdir / entry.get("cwd", "") / str(word)
+                if os.path.isfile(path) and path.resolve().is_relative_to(context.workdir):
+                    yield path
+    yield listing
+
+
+class McpServer:
+    """One server. The official client is async, so it runs on an event loop in the background."""
+
+    def __init__(self, context: Context, name: str, entry: Json, folder: Path, loop: Any) -> None:
+        self.context = context
+        self.name = name
+        self.entry = entry
+        self.folder = folder
+        self.loop = loop
+        self.errors = context.scratch / f"mcp-{os.urandom(6).hex()}.log"
+        self.client: Any = None
+        self.listed: Future[list[Any]] = Future()
+        self.ended: Future[None] = Future()
+        self.began = time.monotonic()
+        self.serving = asyncio.run_coroutine_threadsafe(self.serve(), loop)
+
+    def expand(self, text: object) -> str:
+        def value_of(match: re.Match[str]) -> str:
+            return self.context.settings.get(match[1]) or match[2] or ""
+
+        text = str(text).replace("${workspaceFolder}", str(self.context.workdir))
+        return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", value_of, text)
+
+    def transport(self) -> Any:
+        logging.getLogger("mcp").addHandler(logging.NullHandler())
+        entry = self.entry
+        env = {key: self.expand(value) for key, value in entry.get("env", {}).items()}
+        headers = {key: self.expand(value) for key, value in entry.get("headers", {}).items()}
+        self.context.learn_secrets(env | {key.replace("-", "_"): value for key, value in headers.items()})
+        if url := self.expand(entry.get("url", "")):
+            if entry.get("type") == "sse":
+                return sse_client(url, headers)
+            timeout = httpx2.Timeout(None, connect=10)
+            client = httpx2.AsyncClient(headers=headers, timeout=timeout, **http_options(url))
+            return streamable_http_client(url, http_client=client)
+        process = mcp.StdioServerParameters(
+            command=self.expand(entry["command"]),
+            args=list(map(self.expand, entry.get("args", []))),
+            env=env,
+            cwd=self.folder / self.expand(entry.get("cwd", "")),
+        )
+        return mcp.stdio_client(process, errlog=self.errors.open("w"))
+
+    async def serve(self) -> None:
+        try:
+            async with mcp.Client(self.transport()) as self.client:
+                pages = [await self.client.list_tools()]
+                while pages[-1].next_cursor and len(pages) < 100:
+                    pages.append(await self.client.list_tools(cursor=pages[-1].next_cursor))
+                self.listed.set_result([*page.tools for page in pages])
+                await asyncio.Event().wait()
+        except Exception as error:
+            if not self.listed.done():
+                self.listed.set_exception(error)
+        finally:
+            self.ended.set_result(None)
+
+    def tools(self) -> list[Tool]:
+        try:
+            deadline = self.began + float(self.entry.get("startupTimeout", MCP_START_SECONDS))
+            listed = wait_for(self.listed, max(deadline - time.monotonic(), 0.1))
+        except Exception as error:
+            said = decode(self.errors.read_bytes()[-300:]) if self.errors.exists() else ""
+            reason = "it did not answer in time" if isinstance(error, TimeoutError) else cause(error)
+            text = f"Skipped the MCP server {self.name}: {reason}; check it in mcp.json."
+            self.context.notice(f"{text} {one_line(said, 300)}".strip(), warning=True)
+            return []
+        return list(map(self.as_tool, listed))
+
+    def as_tool(self, listed: Any) -> Tool:
+        name = legal_name(f"{self.name}_{listed.name}")
+        # Providers refuse a choice at the top, or no properties. The server checks the real schema.
+        kept = {key: value for key, value in listed.input_schema.items() if not key.endswith("Of")}
+        return Tool(
+            name=name,
+            description=listed.description or listed.name,
+            function=lambda **arguments: self.call(name, listed.name, arguments),
+            source=f"MCP server {self.name}",
+            schema={"type": "object", "properties": {}, **kept},
+            guarded=True,
+        )
+
+    def call(self, name: str, own_name: str, arguments: Json) -> ToolResult:
+        context = self.context
+        shown = f"{name} {json.dumps(arguments, ensure_ascii=False)}"
+        context.unmask(shown)  # raises if it holds a mask
+        if context.read_only or own_name not in self.entry.get("autoApprove", []):
+            rule = "" if context.read_only else f"tool: {name}"
+            title = "calling an MCP tool outside the sandbox"
+            context.approve(Question(title, shown, f"--allow {name}", rule))
+        future = asyncio.run_coroutine_threadsafe(self.client.call_tool(own_name, arguments), self.loop)
+        try:
+            return mcp_result(wait_for(future, float(self.entry.get("timeout", MCP_CALL_SECONDS))))
+        except Exception as error:
+            raise ToolError(f"The MCP server failed on {name} ({cause(error)}). Try another way.") from None
+        finally:
+            future.cancel()
+
+
+def mcp_result(result: Any) -> ToolResult:
+    texts = []
+    image = ""
+    for part in result.content:
+        is_image = part.type == "image" and re.fullmatch("image/(png|jpeg|gif|webp)", part.mime_type)
+        if is_image and not image and len(part.data) < MAX_IMAGE * 4 // 3:
+            image = f"data:{part.mime_type};base64,{part.data}"
+        inner = getattr(part, "resource", part)
+        stand_in = f"{part.type} {getattr(inner, 'uri', '')}".strip()
+        texts.append(getattr(inner, "text", f"[{stand_in}]"))
+    if not texts and result.structured_content:
+        texts = [json.dumps(result.structured_content, ensure_ascii=False)]
+    return ToolResult(text="\n".join(texts), error=bool(result.is_error), image=image)
+
+
+class McpServers:
+    def __init__(self) -> None:
+        self.running: dict[str, McpServer] = {}
+
+    @functools.cached_property
+    def loop(self) -> Any:
+        loop = asyncio.new_event_loop()
+        in_background(loop.run_forever)
+        return loop
+
+    def start(self, context: Context, path: Path, read: Callable[[], bytes], folder: Path) -> None:
+        warn = functools.partial(context.notice, warning=True)
+        try:
+            entries = servers_in(read())
+        except (OSError, *MALFORMED) as error:
+            return warn(f"Skipped {path}, which must hold an mcpServers object: {cause(error)}")
+        if entries and not importlib.util.find_spec("mcp"):
+            advice = 'pip install --only-binary :all: ".[mcp]", or uv run --with mcp'
+            return warn(f"Skipped {path}: MCP needs the extra: {advice}")
+        for name, entry in entries.items():
+            if name in self.running:
+                warn(f"Skipped the MCP server {name} in {path}: the name is already taken.")
+            elif not entry.get("disabled"):
+                self.running[name] = McpServer(context, name, entry, folder, self.loop)
+                context.expect_tools(legal_name(f"{name}_"), self.running[name].tools)
+
+
+@hook("start")
+def start_mcp(context: Context) -> None:
+    servers = context.state(McpServers)
+    own = context.settings.config_folder / "mcp.json"
+    if own.is_file():  # not in the workdir, where `python -m` or `npx` would run the project's code
+        servers.start(context, own, own.read_bytes, own.parent)
+    projects = context.workdir / ".onefold" / "mcp.json"
+    if projects in context.trusted:
+        servers.start(context, projects, lambda: context.trusted[projects], context.workdir)
+
+
+@hook("close")
+def close_mcp(context: Context) -> None:
+    servers = context.state(McpServers).running.values()
+    for server in servers:
+        server.serving.cancel()
+    for server in servers:
+        with contextlib.suppress(TimeoutError):
+            wait_for(server.ended, 5)
+
+
+# --- The embedded model
+
+DEFAULT_LOCAL_MODEL = "unsloth/Qwen3.5-4B-GGUF"
+LOCAL_WINDOW = 16384
+flag(
+    "--local",
+    nargs="?",
+    const=DEFAULT_LOCAL_MODEL,
+    metavar="MODEL",
+    help="run a GGUF file or Hugging Face model here",
+)
+
+
+class Embedded:
+    server: Any = None  # it stops when its object goes
+
+
+def local_model_file(name: str) -> Path:
+    """A GGUF file on disk, or from Hugging Face as OWNER/REPOSITORY, with :QUANTISATION if not Q4_K_M."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path.absolute()
+    parts = re.fullmatch(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?", name)
+    if not parts or parts[1].endswith(".gguf"):
+        raise UsageError(f"{name} is neither a file nor a Hugging Face name such as {DEFAULT_LOCAL_MODEL}.")
+    repository = parts[1]
+    quantisation = re.escape(parts[2] or "Q4_K_M")
+    wanted = re.compile(rf"(?i)(?!.*mmproj|.*-of-\d+).*(?<![a-z]){quantisation}(\.gguf)?$")
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    for cached in cache.glob("snapshots/*/*.gguf"):
+        if wanted.match(cached.name):
+            return cached
+    try:
+        return download_model(repository, wanted)
+    except Exception as error:
+        fix = "give a GGUF file, or set HF_ENDPOINT to a mirror"
+        raise UsageError(f"Cannot download {name} ({one_line(cause(error), 300)}); {fix}.") from None
+
+
+def download_model(repository: str, wanted: re.Pattern[str]) -> Path:
+    listed = huggingface_hub.model_info(repository, files_metadata=True).siblings or ()
+    sizes = {file.rfilename: file.size or 0 for file in listed if file.rfilename.endswith(".gguf")}
+    chosen = next((name for name in sizes if wanted.match(name) or len(sizes) == 1), "")
+    if not chosen:
+        raise UsageError(f"it has no such GGUF file, but {', '.join(sizes) or 'none at all'}")
+    tell(f"Downloading {chosen} ({sizes[chosen] / 1e9:.2f} GB) from {repository}. Ctrl-C stops.")
+    return Path(huggingface_hub.hf_hub_download(repository, chosen))
+
+
+def serve_model(path: Path, key: str, window: int) -> Any:
+    """Inside this process, on loopback and with a key, so it ends with us and only we can use it."""
+    options = xllamacpp.CommonParams()
+    options.model.path = str(path)
+    options.hostnames = ["127.0.0.1"]
+    options.port = 0
+    options.api_keys = [key]
+    options.n_ctx = window
+    options.n_parallel = 1
+    options.use_jinja = True
+    options.ui = False
+    options.verbosity = 1
+    template = path.with_suffix(".jinja")
+    if template.is_file():  # for a model whose own template cannot show tools
+        options.chat_template = decode(template.read_bytes())
+    try:
+        return xllamacpp.Server(options)
+    except RuntimeError as error:
+        raise UsageError(f"llama.cpp cannot load {path} ({error}); check the file, and the free memory.") from None
+
+
+def with_local_model(context: Context, name: str) -> Settings:
+    try:
+        for library in ("xllamacpp", "huggingface_hub"):
+            importlib.import_module(library)
+    except ImportError:
+        raise UsageError(
+            '--local needs an extra: pip install --only-binary :all: ".[local]", '
+            "or uv run --with xllamacpp --with huggingface_hub agent.py"
+        ) from None
+    path = local_model_file(name)
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise UsageError(f"{path} is not a GGUF model file.")
+    caution = " A model this small manages short, clear tasks; check its work."
+    tell(f"Loading {path.name}.{caution if path.stat().st_size < 8e9 else ''}")
+    key = os.urandom(16).hex()
+    window = max(context.settings.by_model("MODEL_WINDOWS", path.stem), default=LOCAL_WINDOW)
+    server = context.state(Embedded).server = serve_model(path, key, int(window))
+    values = {"LOCAL_BASE_URL": f"{server.listening_address}/v1", "LOCAL_API_KEY": key}
+    return context.settings.adding("--local", values).with_model(f"local/{path.stem}")
+
+
+@hook("settings")
+def start_local_model(context: Context) -> Settings | None:
+    name = context.settings.flags.local
+    return with_local_model(context, name) if name else None
+
+
+@hook("first_run")
+def offer_local_model(context: Context) -> dict[str, tuple[str, Callable[[], Settings]]]:
+    start = functools.partial(with_local_model, context, DEFAULT_LOCAL_MODEL)
+    return {"embedded": ("no key: a small model, 2.7 GB to download", start)}
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ has_python_315() {
 bridge() {
     rm -rf bridged
     mkdir bridged
-    cp -R "$project"/{agent.py,pyproject.toml,.env.example,docs,examples,tests} bridged
+    cp -R "$project"/{agent.py,onefold_plugins,pyproject.toml,.env.example,docs,examples,tests} bridged
     uv run -q --no-project --python 3.15 "$project/tests/support/wine/bridge.py" bridged
     cp "$project/tests/support/wine/stand_ins.py" py/Lib/site-packages
     project=$rig/bridged

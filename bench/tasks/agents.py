@@ -38,15 +38,17 @@ def python_folders(python: Path) -> list[Path]:
 
 
 def onefold(model: str, python: Path, script: Path) -> Agent:
-    source = script.read_text(encoding="utf-8")  # read once, so that the file may be edited during a run
+    paths = [script, *sorted(script.parent.glob("onefold_plugins/**/*.py"))]
+    # Read once, so that the files may be edited during a run.
+    files = {f"onefold/{path.relative_to(script.parent)}": path.read_text(encoding="utf-8") for path in paths}
     python = Path(ask_python(python, "import sys; print(sys.executable)"))
     return Agent(
         name="onefold",
-        version=hashlib.sha256(source.encode()).hexdigest()[:8],
+        version=hashlib.sha256("".join(files.values()).encode()).hexdigest()[:8],
         command=[str(python), f"{SUPPORT}/onefold/agent.py", "-p"],
         env={"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": URL, "MODEL_ID": model},
         readable=python_folders(python),
-        support_files={"onefold/agent.py": source},
+        support_files=files,
     )
 
 

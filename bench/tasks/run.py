@@ -7,7 +7,7 @@
     run.py --check                       prove that each check fails at first and passes on its reference
 
 An attempt gets 10 model calls of at most 400 output tokens at temperature 0. Recorded attempts are skipped, so the
-same command resumes a stopped run; a changed agent.py counts as a new agent. Needs Linux and bubblewrap, and for pi
+same command resumes a stopped run; a changed Onefold counts as a new agent. Needs Linux and bubblewrap, and for pi
 and mini their installations under $PEERS (default ~/.cache/onefold-peers).
 """
 

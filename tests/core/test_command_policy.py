@@ -59,7 +59,6 @@ def workspace(agent, onefold, monkeypatch):
     onefold.git("init", "-q", "vendor/library")
     flags = agent.parse_flags(["-C", str(onefold.work), "--no-sandbox"])
     workspace = agent.Workspace(agent.load_settings(flags, os.environ), print)
-    monkeypatch.setattr(agent, "workspace", workspace, raising=False)
     workspace.turn.begin(0)
     workspace.turn.ready.result()
     yield workspace
@@ -73,18 +72,20 @@ def confined(workspace, monkeypatch):
 
 
 def test_destructive_commands_ask_however_they_are_wrapped(agent, confined):
-    verdicts = [(command, reason, agent.danger_of_command(command)) for reason in ASKS for command in ASKS[reason]]
+    verdicts = [
+        (command, reason, agent.danger_of_command(confined, command)) for reason in ASKS for command in ASKS[reason]
+    ]
     assert [(command, verdict) for command, reason, verdict in verdicts if reason not in verdict] == []
 
 
 def test_harmless_commands_do_not_ask(agent, confined):
-    assert [command for command in RUNS if agent.danger_of_command(command)] == []
+    assert [command for command in RUNS if agent.danger_of_command(confined, command)] == []
 
 
 def test_deleting_a_large_file_does_not_ask_as_undo_has_it(agent, onefold, confined):
     os.truncate(onefold.write("model.bin"), agent.MAX_FILE + 1)
     for command in ("rm model.bin", "find . -name '*.bin' -delete", 'rm "$file"'):
-        assert agent.danger_of_command(command) == ""
+        assert agent.danger_of_command(confined, command) == ""
 
 
 def test_overwriting_a_file_too_large_to_copy_asks(agent, onefold, confined):
@@ -92,15 +93,17 @@ def test_overwriting_a_file_too_large_to_copy_asks(agent, onefold, confined):
     if (onefold.work / "models/a.bin").stat().st_nlink == 1 and confined.turn.protect([onefold.work / "models/a.bin"]):
         pytest.skip("this disk has reflinks")
     overwrites = ("echo > models/a.bin", "cd models; truncate -s0 *.bin", "cp x/a.bin models", "dd of=models/a.bin")
-    assert [command for command in overwrites if "too large" not in agent.danger_of_command(command)] == []
-    assert agent.danger_of_command("cp models/a.bin b.bin; dd if=models/a.bin; wc -c < models/a.bin") == ""
+    assert [command for command in overwrites if "too large" not in agent.danger_of_command(confined, command)] == []
+    assert agent.danger_of_command(confined, "cp models/a.bin b.bin; dd if=models/a.bin; wc -c < models/a.bin") == ""
 
 
 def test_without_a_sandbox_deleting_outside_the_workdir_asks(agent, onefold, workspace):
     onefold.write(onefold.home / "notes/a.txt")
     onefold.write(onefold.outside / "a.txt")
     lines = ("rm -r ../outside", "rm -r $HOME/notes", "find ../outside -delete", "cd ../home && rm -r notes")
-    assert [command for command in lines if "outside the workdir" not in agent.danger_of_command(command)] == []
+    assert [
+        command for command in lines if "outside the workdir" not in agent.danger_of_command(workspace, command)
+    ] == []
 
 
 def test_only_a_single_plain_command_can_be_remembered(agent):

@@ -100,7 +100,7 @@ def test_chinese_is_counted_in_full_when_no_usage_is_reported(onefold, server):
 
 
 def test_ollama_is_asked_for_its_window_because_it_truncates_without_an_error(onefold, server):
-    running = {"models": [{"name": "tiny:latest", "context_length": 4096}]}
+    running = {"models": [{"name": "tiny:latest", "context_length": 4096, "details": {"parameter_size": "8.0B"}}]}
     server.routes = {"/api/ps": Http(200, running), "/api/generate": Http(200, {})}
     onefold.wire, onefold.env = None, {"OLLAMA_BASE_URL": f"{server.url}/v1", "MODEL_ID": "ollama/tiny"}
     server.script = ["Noted.", *reads(onefold, 12, lines=60)]

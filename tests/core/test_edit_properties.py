@@ -5,7 +5,7 @@ import re
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from workspaces import workspace_of
+from workspaces import context_of, workspace_of
 
 # In Shift-JIS and Big5 the second byte of 表, ソ, 功 and 許 is a backslash.
 UNIVERSAL = ["配置文件，请勿修改", "déjà vu", "🎄", "\u2028"]
@@ -29,16 +29,21 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=1
 
 
 @pytest.fixture(scope="module")
-def path(agent):
+def context(agent):
     with workspace_of(agent) as workspace:
-        yield workspace.workdir / "file.txt"
+        yield context_of(agent, workspace)
+
+
+@pytest.fixture(scope="module")
+def path(context):
+    return context.workdir / "file.txt"
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("form", FORMS)
 @seeded
 @given(data=st.data())
-def test_an_edit_changes_only_its_match(agent, path, form, ending, data):
+def test_an_edit_changes_only_its_match(agent, context, path, form, ending, data):
     codec, mark, phrases = FORMS[form]
     lines = st.lists(st.lists(st.sampled_from(CODE + phrases), max_size=4).map(" ".join), min_size=1, max_size=4)
     endings = st.sampled_from(ENDINGS[ending])
@@ -52,16 +57,16 @@ def test_an_edit_changes_only_its_match(agent, path, form, ending, data):
     local = re.search(r"\r\n|\r|\n", match + after)[0]
     path.write_bytes(mark + (before + match + after).encode(codec))
 
-    agent.edit_file(path.name, "\n".join(old), "\n".join(new), encoding="" if "utf" in codec else codec)
+    agent.edit_file(context, path.name, "\n".join(old), "\n".join(new), encoding="" if "utf" in codec else codec)
 
     assert path.read_bytes() == mark + (before + local.join(new) + after).encode(codec)
 
 
 @settings(seeded, max_examples=300)
 @given(pieces=st.lists(st.binary(max_size=30).map(lambda data: data.replace(b"\0", b"\x81")), min_size=2, max_size=4))
-def test_any_bytes_around_ascii_matches_stay(agent, path, pieces):
+def test_any_bytes_around_ascii_matches_stay(agent, context, path, pieces):
     path.write_bytes(b"#" + b"\n\n\n OLD_TEXT ".join(pieces))
-    agent.edit_file(path.name, "OLD_TEXT", "new", replace_all=True)
+    agent.edit_file(context, path.name, "OLD_TEXT", "new", replace_all=True)
     assert path.read_bytes() == b"#" + b"\n\n\n new ".join(pieces)
 
 
@@ -72,7 +77,7 @@ def test_any_bytes_around_ascii_matches_stay(agent, path, pieces):
     outer=st.integers(0, 2),
     ending=st.sampled_from(["\n", "\r\n"]),
 )
-def test_a_loose_match_takes_on_the_indentation_of_the_file(agent, path, units, depths, outer, ending):
+def test_a_loose_match_takes_on_the_indentation_of_the_file(agent, context, path, units, depths, outer, ending):
     def block(unit, base, name, levels, end="\n"):
         return "".join(f"{unit * (base + level)}{name}{number}(){end}" for number, level in enumerate(levels))
 
@@ -80,7 +85,7 @@ def test_a_loose_match_takes_on_the_indentation_of_the_file(agent, path, units, 
     head, tail = f"甲，乙  {ending}", f"“end” \t{ending}"
     path.write_bytes((head + block(real, outer, "old", [0, 1], ending) + tail).encode())
     assume(block(typed, 0, "old", [0, 1]) not in path.read_text("utf-8"))  # an exact match is taken literally
-    agent.edit_file(path.name, block(typed, 0, "old", [0, 1]), block(typed, 0, "new", [0, *depths]))
+    agent.edit_file(context, path.name, block(typed, 0, "old", [0, 1]), block(typed, 0, "new", [0, *depths]))
     assert path.read_bytes().decode() == head + block(real, outer, "new", [0, *depths], ending) + tail
 
 

@@ -32,7 +32,7 @@ def protected_files(onefold):
 
 def test_file_tools_do_not_read_env_files_or_change_protected_paths(onefold):
     project(onefold)
-    onefold.copy_program(onefold.work)
+    onefold.copy_program(onefold.work, alone=True)
     (onefold.work / "alias").symlink_to(".git")
     before = protected_files(onefold)
     new = (".git/hooks/pre-commit", ".git/commondir", "alias/hooks/pre-push", ".onefold/tools/a.py", "b/.env.local")
@@ -64,7 +64,7 @@ def test_an_approved_change_to_a_protected_file_is_made_and_does_not_stop_the_tu
 def test_bubblewrap_enforces_protected_paths(onefold, user):
     use(onefold, "bubblewrap")
     project(onefold)
-    onefold.copy_program(onefold.work)
+    onefold.copy_program(onefold.work, alone=True)
     before = protected_files(onefold)
     read, *results = commands(
         onefold,
@@ -133,7 +133,7 @@ def test_under_landlock_harm_stops_the_turn_and_the_copy_is_offered(onefold, ser
     use(onefold, "landlock")
     project(onefold)
     onefold.git("gc", "-q")  # leaves .git/refs with no file in it
-    onefold.copy_program(onefold.work)
+    onefold.copy_program(onefold.work, alone=True)
     before, history = protected_files(onefold), onefold.git("log")
     repl = onefold.repl(user=user, columns=400)
     for command, named in HARMS.items():

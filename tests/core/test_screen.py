@@ -3,6 +3,7 @@
 import io
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -205,11 +206,9 @@ def test_a_reply_of_200_kb_is_rendered_whole(agent, reply):
 
 
 def test_a_turn_that_starts_while_the_screen_is_loading_draws_on_the_same_console(agent):
-    both_loading = threading.Barrier(2)
-
     class Slow(io.StringIO):
         def isatty(self):
-            both_loading.wait(30)
+            time.sleep(0.1)  # so that the second thread arrives meanwhile
             return True
 
     terminal = agent.Terminal(Slow())

@@ -57,7 +57,7 @@ def test_a_key_goes_only_to_its_maker_or_to_a_url_from_its_own_source(settings, 
         sources[key_in][name], sources[url_in][f"{prefix}_BASE_URL"] = KEY, url
         made = settings(**sources)
         pairs = [(provider.key, provider.base_url) for provider in made.providers.values()]
-        pairs += map(made.service, ("langfuse", "tavily"))
+        pairs += [made.service(service, "https://usual.invalid") for service in ("LANGFUSE", "TAVILY")]
         allowed = key_in == url_in or (key_in, url_in) == ("environment", "config")
         assert ((KEY, url) in pairs) == allowed, (key_in, url_in)
 

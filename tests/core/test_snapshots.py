@@ -10,7 +10,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from isolation import WINDOWS
-from workspaces import changes_of, undo, workspace_of
+from workspaces import changes_of, context_of, undo, workspace_of
 
 ODD_NAME = "run.bat" if WINDOWS else "a\nb"  # on Windows, the suffix decides a file's mode
 names = st.lists(st.sampled_from(["a", "b", "树 1", ODD_NAME]), min_size=1, max_size=3).map("/".join)
@@ -109,7 +109,10 @@ def test_with_too_many_files_the_file_tools_are_still_covered(agent, workspace, 
         (workspace.workdir / name).write_text("old")
     notices = []
     workspace.turn.emit = notices.append
-    changes = changes_of(workspace, lambda: [agent.edit_file("a", "old", "new"), agent.write_file("d", "new")])
+    context = context_of(agent, workspace)
+    changes = changes_of(
+        workspace, lambda: [agent.edit_file(context, "a", "old", "new"), agent.write_file(context, "d", "new")]
+    )
     undone = undo(agent, workspace, changes)
     assert (undone.restored, undone.deleted, undone.skipped) == (["a"], ["d"], [])
     assert {path.name: path.read_text() for path in workspace.workdir.iterdir()} == dict.fromkeys("abc", "old")
@@ -150,3 +153,11 @@ def test_a_later_snapshot_reads_only_what_changed(agent, workspace, monkeypatch)
     after_restart.store.database.close()
     after_restart.close()
     assert read == [b"changed"]
+
+
+def test_a_late_scan_behind_the_prompt_hides_no_change_of_a_command(workspace):
+    def work():
+        (workspace.workdir / "made").write_text("by the command")
+        workspace.turn.scan_ahead()
+
+    assert list(changes_of(workspace, work)) == ["made"]

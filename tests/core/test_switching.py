@@ -67,7 +67,9 @@ class Play:
 
     def ask(self, name, effort, scripted):
         model, conversation = self.agent.Model(self.settings, name), self.conversation
-        body = model.body("The system prompt.", self.tools, conversation.messages, conversation.tokens, effort)
+        body = model.body(
+            self.agent.Ask("The system prompt.", self.tools, conversation.messages), conversation.tokens, effort
+        )
         assert refusal(model.wire, body, model.provider.base_url) is None
         if name.startswith("openai/") and model.wire == "chat":  # these have no thinking to send
             scripted = replace(scripted, thinking=None)

@@ -6,6 +6,8 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onefold_plugins.small_models.placement import edit_for
+
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 FORMS = {  # the opening of a file, an entry, and the end
@@ -44,21 +46,21 @@ def drafts(draw):
 
 @seeded
 @given(draft=drafts())
-def test_no_line_outside_the_changed_entry_is_lost(agent, draft):
+def test_no_line_outside_the_changed_entry_is_lost(draft):
     text, task, block, changed = draft
-    if edit := agent.edit_for(block, text, task):
+    if edit := edit_for(block, text, task):
         had, may_go, has = (Counter(filter(None, part.split("\n"))) for part in (text, changed, applied(text, *edit)))
         assert not had - may_go - has
 
 
 @seeded
 @given(form=st.sampled_from(list(FORMS.values())), names=NAMES, number=st.integers(0, 6), task=st.sampled_from(TASKS))
-def test_a_whole_file_with_one_more_entry_is_saved_as_it_is(agent, form, names, number, task):
+def test_a_whole_file_with_one_more_entry_is_saved_as_it_is(form, names, number, task):
     def file(names):
         return form[0] + "".join(form[1].format(name=name, value=1) for name in names) + form[2]
 
     text, block = file(names[:number] + names[number + 1 :]), file(names)
-    assert applied(text, *agent.edit_for(block, text, task.format(names[number]))) == block
+    assert applied(text, *edit_for(block, text, task.format(names[number]))) == block
 
 
 def applied(text, old, new):

@@ -1,11 +1,14 @@
 """Where a small model's code block goes in a file, and what counts as a question."""
 
 import textwrap
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from onefold_plugins.small_models.blocks import Block, destination, is_for
+from onefold_plugins.small_models.placement import edit_for
+from onefold_plugins.small_models.words import is_question
 
 INI = "[app]\nname = shop\ndebug = true\n\n[cache]\nenabled = true\nttl = 300\n"
 JSON = '{\n  "name": "shop",\n  "port": 80,\n  "workers": 4,\n  "host": "here"\n}\n'
@@ -17,8 +20,8 @@ LOAD = "def load(p):\n  f = open(p)\n  rows = list(f)\n  return rows\n"
 SCRIPT = "total = 0\nfor n in range(9):\n  total += n\nprint(total)\n"
 
 
-def applied(agent, block, text, request):
-    if not (edit := agent.edit_for(block, text, request)):
+def applied(block, text, request):
+    if not (edit := edit_for(block, text, request)):
         return None
     return text.replace(*edit) if edit[0] else text + edit[1]
 
@@ -88,8 +91,8 @@ def applied(agent, block, text, request):
         ("one\n", "Add lines", "one\ntwo\nthree\nfour\nfive\n", "one\ntwo\nthree\nfour\nfive\n"),
     ],
 )
-def test_a_block_changes_its_own_part_or_nothing(agent, text, task, block, expected):
-    assert applied(agent, block, text, task) == expected
+def test_a_block_changes_its_own_part_or_nothing(text, task, block, expected):
+    assert applied(block, text, task) == expected
 
 
 MAIN = "def main():\n    print(1)\n"
@@ -104,9 +107,8 @@ MAIN = "def main():\n    print(1)\n"
         ({"a.py": MAIN}, "Fix a.py and write test_a.py", "", "a.py"),
     ],
 )
-def test_a_block_goes_to_the_named_file_and_not_to_one_like_it(agent, monkeypatch, tmp_path, texts, task, label, path):
-    monkeypatch.setattr(agent, "workspace", SimpleNamespace(workdir=tmp_path), raising=False)
-    assert agent.destination(agent.Block(label, "python", MAIN.replace("1", "2")), task, texts, texts) == path
+def test_a_block_goes_to_the_named_file_and_not_to_one_like_it(texts, task, label, path):
+    assert destination(Block(label, "python", MAIN.replace("1", "2")), task, texts, texts, texts.__contains__) == path
 
 
 @pytest.mark.parametrize(
@@ -122,8 +124,8 @@ def test_a_block_goes_to_the_named_file_and_not_to_one_like_it(agent, monkeypatc
         ("Here is the script with the corrected output:", "python", MAIN, "a.py", True),
     ],
 )
-def test_an_illustration_or_another_language_is_not_saved(agent, label, language, text, path, saved):
-    assert agent.is_for(agent.Block(label, language, text), path) == saved
+def test_an_illustration_or_another_language_is_not_saved(label, language, text, path, saved):
+    assert is_for(Block(label, language, text), path) == saved
 
 
 LINES = st.lists(st.sampled_from(["x += 1", "print(x)", "x = [x, 2]", "log('step')"]), min_size=1, max_size=8)
@@ -131,7 +133,7 @@ LINES = st.lists(st.sampled_from(["x += 1", "print(x)", "x = [x, 2]", "log('step
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(bodies=st.lists(LINES, min_size=1, max_size=6), new=LINES, data=st.data(), in_class=st.booleans())
-def test_a_rewritten_function_replaces_itself_and_nothing_else(agent, bodies, new, data, in_class):
+def test_a_rewritten_function_replaces_itself_and_nothing_else(bodies, new, data, in_class):
     def function(number, body):
         return f"def step{number}(x):\n" + "".join(f"    {line}\n" for line in body)
 
@@ -141,7 +143,7 @@ def test_a_rewritten_function_replaces_itself_and_nothing_else(agent, bodies, ne
 
     number = data.draw(st.integers(0, len(bodies) - 1))
     expected = file([*bodies[:number], new, *bodies[number + 1 :]])
-    assert applied(agent, function(number, new), file(bodies), f"Fix step{number}") == expected
+    assert applied(function(number, new), file(bodies), f"Fix step{number}") == expected
 
 
 @pytest.mark.parametrize(
@@ -164,5 +166,5 @@ def test_a_rewritten_function_replaces_itself_and_nothing_else(agent, bodies, ne
         ("How many rows are there? Put the number in count.txt.", False),
     ],
 )
-def test_a_question_asks_for_no_change(agent, text, question):
-    assert agent.is_question(text) == question
+def test_a_question_asks_for_no_change(text, question):
+    assert is_question(text) == question

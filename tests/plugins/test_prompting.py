@@ -16,9 +16,9 @@ def local(onefold):
     return onefold
 
 
-def test_a_model_that_announces_an_action_is_nudged_once(onefold, server):
+def test_a_model_that_announces_an_action_is_nudged_once(local, server):
     server.script = ["Let me run the tests.", "I'll run them now.", "Never asked for."]
-    assert onefold.run("-p", "Check the project").stdout == "I'll run them now.\n"
+    assert local.run("-p", "Check the project").stdout == "I'll run them now.\n"
     assert "You called no tool" in server.requests[1].texts("user")[-1]
 
 

@@ -57,11 +57,14 @@ def wire_env(wire, server):
     return {**provider[wire], "MODEL_ID": MODELS[wire]}
 
 
-def install(source, folder):
+def install(source, folder, alone=False):
     """Copy the program away from any .env in the checkout, compiled and with a launcher, as an installer would."""
     folder.mkdir(parents=True, exist_ok=True)
     program = source.copy(folder / "agent.py", preserve_metadata=True)
-    py_compile.compile(str(program), doraise=True)
+    if (bundled := source.with_name("onefold_plugins")).is_dir() and not alone:
+        shutil.copytree(bundled, folder / bundled.name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in (program, *folder.glob("onefold_plugins/**/*.py")):
+        py_compile.compile(str(path), doraise=True)
     (folder / "launcher.py").write_text(LAUNCHER)
     return program
 
@@ -149,9 +152,9 @@ class Onefold:
         self.git("add", ".")
         self.git("commit", "-q", "--allow-empty", "-m", "Start")
 
-    def copy_program(self, folder=None):
+    def copy_program(self, folder=None, alone=False):
         """From now on run a copy of this test's own, for a test that puts files beside agent.py. Returns its path."""
-        self.program = install(self.program, folder or self.base / "program")
+        self.program = install(self.program, folder or self.base / "program", alone)
         return self.program
 
     def environment(self, env=None, wire=None):

@@ -8,16 +8,20 @@ from isolation import remove, scratch_folder
 
 @contextlib.contextmanager
 def workspace_of(agent):
-    """An empty workdir with no sandbox, which the tools of `agent` then work in."""
+    """An empty workdir with no sandbox."""
     folder = scratch_folder()
     flags = agent.parse_flags(["-C", str(folder), "--no-sandbox"])
-    agent.workspace = workspace = agent.Workspace(agent.load_settings(flags, {}), lambda event: None)
+    workspace = agent.Workspace(agent.load_settings(flags, {}), lambda event: None)
     try:
         yield workspace
     finally:
         workspace.snapshots.store.database.close()
         workspace.close()
         remove(folder)
+
+
+def context_of(agent, workspace):
+    return agent.Context(workspace, agent.PlugIns(), agent.Conversation())
 
 
 def changes_of(workspace, work):
