@@ -8,20 +8,44 @@ from typing import NamedTuple
 from agent import file_names
 from onefold_plugins.small_models.words import COMMENT, DEFINITION, likeness, mentions
 
+type Exists = Callable[[str], bool]
+
+MAX_DRAFT_CHARACTERS = 100_000
+MAX_LABEL_CHARACTERS = 300
+FENCE = re.compile(r"(?m)^(?P<indent> {0,8})(?P<ticks>`{3,}+) ?(?P<language>\w*+)[^`\n]*+$")
+
 SUFFIXES = (
-    "py|[jt]sx?|json|md|txt|[ct]sv|sh|bat|ps1|ya?ml|toml|ini|cfg|conf|html|css|xml|sql|go|rs|rb|java|php|[ch]|cpp"
+    r"py|[jt]sx?|json|md|txt|[ct]sv|sh|bat|ps1|ya?ml|toml|ini|cfg|conf"
+    r"|html|css|xml|sql|go|rs|rb|java|php|[ch]|cpp"
 )
-NEW_FILE = re.compile(  # Chinese has no spaces, so it is part of a name only if that stands apart and has no such word
-    r"(?:(?<=[\s`“《*])(?![^\s.]{0,99}[建写改个的到在把为成])[\w./\u4e00-\u9fff-]{1,99}|(?<![\w./-])[\w./-]{1,99})"
-    rf"(?<!Node|Next)(?<!Vue)\.(?:{SUFFIXES})(?![\w/(])|Makefile|Dockerfile|\.gitignore",
+# Chinese has no spaces, so it is part of a name only if that stands apart and has no common word.
+CHINESE_STEM = r"(?<=[\s`“《*])(?![^\s.]{0,99}[建写改个的到在把为成])[\w./\u4e00-\u9fff-]{1,99}"
+ASCII_STEM = r"(?<![\w./-])[\w./-]{1,99}"
+NEW_FILE = re.compile(
+    rf"(?:{CHINESE_STEM}|{ASCII_STEM})(?<!Node|Next)(?<!Vue)\.(?:{SUFFIXES})(?![\w/(])"
+    r"|Makefile|Dockerfile|\.gitignore",
     re.ASCII,
 )
-ILLUSTRATION = re.compile(  # the label of a block that shows how things were, or what a run looks like
+TITLE = re.compile(rf"(?:#|//) ?(?:File:? )?(?:{NEW_FILE.pattern}):?\n+")
+LABEL_MARKUP = "#/*`:： \n"
+ILLUSTRATION = re.compile(  # the label of a block that shows how things were, or a run
     r"(?i)^\W*(\w+ ){0,2}(output|usage|before|original)( (code|example|was|is|\w+ be))?\W*$"
     r"|^\W*\w{0,4}(输出|输出结果|运行结果|用法|使用示例|修改前|原代码)(如下)?\W*$"
 )
-SHELL_LANGUAGES, SCRIPTS = ("bash", "sh", "shell", "console", "cmd", "bat", "powershell"), (".sh", ".bat", ".ps1")
-COMMAND = re.compile(r"(\$ )?(mv|cp|rm|mkdir|touch|ls|cat|echo|grep|sed|awk|find|git|python3?|pytest|node) [^\s=<>~]")
+
+SHELL_LANGUAGES = ("bash", "sh", "shell", "console", "cmd", "bat", "powershell")
+PYTHON_LANGUAGES = ("", "python", "python3", "py")
+SCRIPT_SUFFIXES = (".sh", ".bat", ".ps1")
+DATA_SUFFIXES = (".md", ".txt", ".csv", ".json")
+PROGRAMS = "mv|cp|rm|mkdir|touch|ls|cat|echo|grep|sed|awk|find|git|python3?|pytest|node"
+COMMAND = re.compile(rf"(\$ )?({PROGRAMS}) [^\s=<>~]")
+
+# A block's fit to a file is their likeness, from 0 to 1, plus these signs.
+WEAK_SIGN = 0.3
+STRONG_SIGN = 1.3  # outweighs any likeness
+DECISIVE_SIGN = 2
+LEAST_FIT = 0.3
+GOOD_FIT = 0.9
 
 
 class Block(NamedTuple):
@@ -30,19 +54,38 @@ class Block(NamedTuple):
     text: str
 
 
+def outer_fences(text: str) -> Iterator[tuple[re.Match[str], re.Match[str]]]:
+    """Opening and closing fences. One that names a language opens a block, also inside another."""
+    unclosed: list[re.Match[str]] = []
+    for fence in FENCE.finditer(text[:MAX_DRAFT_CHARACTERS]):
+        if fence["language"] or not unclosed:
+            unclosed.append(fence)
+        elif len(fence["ticks"]) >= len(unclosed[-1]["ticks"]):
+            opening = unclosed.pop()
+            if not unclosed:
+                yield opening, fence
+
+
+def label_before(text: str, position: int) -> str:
+    last_line = text[:position].rstrip().rpartition("\n")[2]
+    return last_line[-MAX_LABEL_CHARACTERS:]
+
+
 def code_blocks(text: str) -> Iterator[Block]:
-    """Only blocks that are closed. A fence that names a language opens one, also inside another."""
-    fences: list[re.Match[str]] = []
-    for fence in re.finditer(r"(?m)^( {0,8})(`{3,}+) ?(\w*+)[^`\n]*+$", text[:100_000]):
-        if fence[3] or not fences:
-            fences.append(fence)
-        elif len(fence[2]) >= len(fences[-1][2]) and (opening := fences.pop()) and not fences:
-            body = re.sub(f"(?m)^{opening[1]}", "", text[opening.end() + 1 : fence.start()])
-            title = re.match(rf"(?:#|//) ?(?:File:? )?(?:{NEW_FILE.pattern}):?\n+", body)
-            before = text[: opening.start()].rstrip().rpartition("\n")[2][-300:]
-            if (body := body[title.end() :] if title else body).strip():
-                language = opening[3].lower() or ("sh" if COMMAND.match(body) else "")
-                yield Block(title[0] if title else before, language, body)
+    """Only blocks that are closed and not empty."""
+    for opening, closing in outer_fences(text):
+        indented = text[opening.end() + 1 : closing.start()]
+        body = re.sub(f"(?m)^{opening['indent']}", "", indented)
+        if title := TITLE.match(body):
+            label = title[0]
+            body = body[title.end() :]
+        else:
+            label = label_before(text, opening.start())
+        language = opening["language"].lower()
+        if not language and COMMAND.match(body):
+            language = "sh"
+        if body.strip():
+            yield Block(label, language, body)
 
 
 def shows_code(text: str) -> bool:
@@ -51,56 +94,109 @@ def shows_code(text: str) -> bool:
     return not all(map(COMMENT.match, lines))
 
 
-def new_file_for(block: Block, request: str, existing: Collection[str], exists: Callable[[str], bool]) -> str:
+def is_short_for(name: str, path: str, text: str) -> bool:
+    """Whether a name found in a text is only the end of this path."""
+    return path.endswith(f"/{name}") or (path.endswith(name) and path in text)
+
+
+def has_namesake(name: str, paths: Collection[str]) -> bool:
+    return any(Path(path).name == Path(name).name for path in paths)
+
+
+def new_file_for(block: Block, request: str, existing: Collection[str], exists: Exists) -> str:
     """A file that the block's label or else the task names, and that is not there yet."""
 
     def is_new(name: str, text: str) -> bool:
-        longer = any(path.endswith(name) and (path.endswith(f"/{name}") or path in text) for path in existing)
-        return not (longer or name in existing or exists(name))
+        is_shortened = any(is_short_for(name, path, text) for path in existing)
+        return not (is_shortened or name in existing or exists(name))
 
-    asked = [name for name in NEW_FILE.findall(request) if is_new(name, request)]
-    if not (labels := NEW_FILE.findall(block.label)):
-        return next(iter(asked), "")
-    label = labels[-1]
-    known = any(Path(path).name == Path(label).name for path in existing)  # as in path/to/app.py
-    fresh = label if is_new(label, block.label) and not known else ""
-    return next((name for name in asked if f"/{name}".endswith(f"/{label}")), fresh)
+    in_request: list[str] = NEW_FILE.findall(request)
+    asked = [name for name in in_request if is_new(name, request)]
+    in_label: list[str] = NEW_FILE.findall(block.label)
+    if not in_label:
+        return asked[0] if asked else ""
+    labelled = in_label[-1]
+    for name in asked:
+        if name == labelled or name.endswith(f"/{labelled}"):
+            return name
+    # A model may make up the folders of a file that is there, as in path/to/app.py.
+    if is_new(labelled, block.label) and not has_namesake(labelled, existing):
+        return labelled
+    return ""
+
+
+def fit_of(block: Block, request: str, path: str, text: str) -> float:
+    """How much speaks for a block being meant for the file with this path and text."""
+    is_labelled = mentions(block.label, Path(path).name)
+    is_asked = mentions(request, Path(path).name)
+    defined = set(DEFINITION.findall(block.text))
+    shares_definition = not defined.isdisjoint(DEFINITION.findall(text))
+    if is_asked and shares_definition:
+        signs = STRONG_SIGN
+    else:
+        signs = WEAK_SIGN * sum([is_labelled or shares_definition, is_asked])
+    if block.label.strip(LABEL_MARKUP) == path:
+        signs += DECISIVE_SIGN
+    fit = likeness(text, block.text) + signs
+    if "/" in path and path in block.label:
+        fit += WEAK_SIGN
+    return fit
+
+
+def candidates(block: Block, request: str, paths: Collection[str]) -> list[str]:
+    """These paths, less the namesakes of one that is named in full."""
+    naming = f"{request} {block.label}" if "/" in block.label else request
+    named = set(file_names(naming)).intersection(paths)
+    return [path for path in paths if path in named or not has_namesake(path, named)]
+
+
+def prefers_new_file(block: Block, new: str, best: str, fit: float) -> bool:
+    """Whether a block goes to a new file, and not to the old one that it fits best."""
+    if Path(new).name in block.label or fit < GOOD_FIT:
+        return True
+    is_test_file = re.search(r"\btest_\w+\.py", new)
+    if is_test_file and not re.search("test|assert", block.text):
+        return False  # the block is the code under test
+    return Path(new).suffix == Path(best).suffix
 
 
 def destination(
-    block: Block, request: str, texts: dict[str, str], existing: Collection[str], exists: Callable[[str], bool]
+    block: Block,
+    request: str,
+    texts: dict[str, str],
+    existing: Collection[str],
+    exists: Exists,
 ) -> str:
-    """The file that a block is meant for: a new one that is named, or the one that it resembles or is named for."""
-
-    def score(name: str) -> float:
-        labelled, asked = (mentions(text, Path(name).name) for text in (block.label, request))
-        holds = not set(DEFINITION.findall(block.text)).isdisjoint(DEFINITION.findall(texts[name]))
-        signs = 1.3 if asked and holds else 0.3 * sum([labelled or holds, asked])
-        signs += 2 if block.label.strip("#/*`:： \n") == name else 0
-        return likeness(texts[name], block.text) + signs + (0.3 if "/" in name and name in block.label else 0)
-
-    named = texts.keys() & file_names(f"{request} {block.label}" if "/" in block.label else request)
-    names = [name for name in texts if name in named or all(Path(name).name != Path(other).name for other in named)]
-    best, fit = max(((name, score(name)) for name in names), key=lambda pair: pair[1], default=("", 0))
-    if new := new_file_for(block, request, existing, exists):
-        tested_code = re.search(r"\btest_\w+\.py", new) and not re.search("test|assert", block.text)
-        if Path(new).name in block.label or fit < 0.9 or (Path(new).suffix == Path(best).suffix and not tested_code):
-            return new
-    return best if fit >= 0.3 and ("def test" not in block.text or "test" in best) else ""
+    """The file that a block is meant for: a new one that is named, or the one that it fits best."""
+    paths = candidates(block, request, texts)
+    fits = {path: fit_of(block, request, path, texts[path]) for path in paths}
+    best = max(fits, key=lambda path: fits[path], default="")
+    fit = fits.get(best, 0)
+    new = new_file_for(block, request, existing, exists)
+    if new and prefers_new_file(block, new, best, fit):
+        return new
+    is_stray_test = "def test" in block.text and "test" not in best
+    return best if fit >= LEAST_FIT and not is_stray_test else ""
 
 
 def command_in(block: Block, path: str) -> str:
-    """A shell block without its comments, unless it is the text of the script that it is meant for."""
+    """A shell block without its comments, unless it is the text of a script."""
+    if block.language not in SHELL_LANGUAGES or block.text.startswith("#!"):
+        return ""
     command = re.sub(r"(?m)^ *#.*\n", "", block.text).strip()
-    script = path.endswith(SCRIPTS) and Path(path).name not in command
-    return command if block.language in SHELL_LANGUAGES and not (script or block.text.startswith("#!")) else ""
+    is_script_text = path.endswith(SCRIPT_SUFFIXES) and Path(path).name not in command
+    return "" if is_script_text else command
 
 
 def is_for(block: Block, path: str) -> bool:
-    if block.language in SHELL_LANGUAGES and not re.match(r"#!.*(python|node)", block.text):
-        return path.endswith(SCRIPTS)
-    if block.language == "diff" or re.search(r"(?m)^-.*\n\+", block.text) or ILLUSTRATION.search(block.label):
+    """Whether a block is the kind of text that this file holds."""
+    is_shell = block.language in SHELL_LANGUAGES
+    if is_shell and not re.match(r"#!.*(python|node)", block.text):
+        return path.endswith(SCRIPT_SUFFIXES)
+    is_diff = block.language == "diff" or re.search(r"(?m)^-.*\n\+", block.text)
+    if is_diff or ILLUSTRATION.search(block.label):
         return False
     if path.endswith(".py"):
-        return block.language in ("", "python", "python3", "py", *SHELL_LANGUAGES)
-    return not (Path(path).suffix in (".md", ".txt", ".csv", ".json") and re.match(r"(def|import) \w", block.text))
+        return is_shell or block.language in PYTHON_LANGUAGES
+    is_code = re.match(r"(def|import) \w", block.text)
+    return not (is_code and Path(path).suffix in DATA_SUFFIXES)

@@ -1,177 +1,190 @@
-"""Where in a file a block goes, and whether it would erase too much there."""
+"""Where in a file a block goes."""
 
-import collections
-import difflib
-import itertools
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from agent import indent_of
-from onefold_plugins.small_models.words import (
-    ADDITION,
-    CHANGE_REQUEST,
-    COMMENT,
-    DEFINITION,
-    MAX_COMPARED,
-    REMOVAL,
-    RENAMING,
-    SURROUNDINGS,
-    likeness,
-    mentions,
-    words_of,
-)
+from onefold_plugins.small_models.losses import does_harm
+from onefold_plugins.small_models.outline import can_end_definition, depth_of, enclosing
+from onefold_plugins.small_models.words import COMMENT, DEFINITION, MAX_COMPARED, likeness, mentions
 
+LEAST_LIKENESS = 0.5
+SPARE_LINES = 10  # a block stands for at most twice its own lines and this many more
+MAX_ENDS_TRIED = 50
+CLOSING_LINES = ("}", "};", "end")
+BRACKETS = {"{": "}", "[": "]", "(": ")"}
+KEY = re.compile(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:,]')  # of a setting or a row
+TAB_INDENT = re.compile(r"(?m)^\t")
+SPACE_INDENT = re.compile(r"(?m)^ +(?=[^\s*])")  # the space before a comment's star is no indent
 ELISION = re.compile(
     r"(?im)^[^\w\n]{0,99}(\.\.\.|…|(the )?rest of|existing|other (code|settings)|其[他余])"
     r"|(#|//) .{0,40}(unchanged|same as before|remains? the same|rest of the (code|file)|不变|省略)"
-)
-METHOD = re.compile(  # the functions that DEFINITION does not see, in Go and JavaScript
-    r"(?m)^[ \t]*+(?:func \([^)\n]*\) |(?:\w+ ){0,2})(?!(?:if|for|while|switch|catch|func|function)\b)(\w+)"
-    r"(?:\(.*\{$| = .*=>)"
-)
-SETTING = re.compile(  # or a section, a decorator, the main guard or a line of the file's opening
-    r"(?m)^[ \t]*+(?:export |const )?(?!(?:else|try|except|finally)\b|\d)([\w.-]++) ?[=:](?!//)"
-    r'|"([\w.-]++)" ?:|^[ \t]*+(?:@|\[++|if (?=__name__))([\w.-]+)'
-    r"|^(?:from \S+ )?(#!|package |import )"
 )
 
 
 def definition_end(lines: list[str], end: int) -> int:
     """Where the definition that opens these lines ends, or the later one that holds line `end`."""
-    depth = len(indent_of(lines[0]))
-    for index, line in enumerate(lines[end:], end):
-        if line.strip() and len(indent_of(line)) <= depth and line.strip()[0] not in "){":
-            return index + 1 if len(indent_of(line)) == depth and line.strip() in ("}", "};", "end") else end
-        end = index + 1 if line.strip() else end
+    depth = depth_of(lines[0])
+    for number, line in enumerate(lines[end:], end + 1):
+        if can_end_definition(line) and depth_of(line) <= depth:
+            closes_it = depth_of(line) == depth and line.strip() in CLOSING_LINES
+            return number if closes_it else end
+        if line.strip():
+            end = number
     return end
 
 
-def enclosing(lines: list[str]) -> list[list[str]]:
-    """For each line, the lines of the definitions that it is inside."""
-    found: list[list[str]] = []
-    inside: list[str] = []
-    for line in lines:
-        if line.strip() and line.strip()[0] not in "){":
-            inside = [head for head in inside if len(indent_of(head)) < len(indent_of(line))]
-        found.append(inside)
-        inside = [*inside, line] if DEFINITION.match(line.strip()) else inside
-    return found
+def lines_of(block: str) -> list[str]:
+    return block.strip("\n").split("\n")
 
 
-def is_outer(line: str, heads: list[str]) -> bool:
-    """Whether a line is no part of a function, and does not open a class."""
-    return (not heads or "class " in heads[-1]) and not DEFINITION.match(line.strip())
+def is_method(line: str) -> bool:
+    return "(self" in line
 
 
-def drops_lines(old: str, new: str, request: str) -> bool:
-    """Whether lines go that the task did not ask to remove. A function's body may shrink, if no comment stands in."""
-    sides = [[line for line in text.split("\n") if line.strip()] for text in (old, new)]
-    before, after = ([line.strip(" \t,") for line in lines] for lines in sides)
-    outer = [list(map(is_outer, lines, enclosing(lines), strict=True)) for lines in sides]
-    asked = words_of(request) if REMOVAL.search(request) else set()
-    for _, start, end, first, last in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        given = after[first:last]
-        stand_in = any(map(COMMENT.match, given)) or (len(given) == 1 and given[0].startswith('"""'))
-        elided = (stand_in or "pass" in given) and end - start > len(given) - given.count("pass")
-        if elided or sum(outer[0][start:end]) > sum(outer[1][first:last]):
-            opening, *rest = sides[0][start:end]
-            heads = [line for line in rest if len(indent_of(line)) <= len(indent_of(opening))]
-            heads = [line for line in heads if line[0] == "[" or opening[0] != "["]  # keys go with their section
-            if any(re.search(r"\w", line) and not words_of(line) & asked for line in (opening, *heads)):
-                return True
-    return False
+def starts_for(opening: str, lines: list[str]) -> list[int]:
+    """The lines that equal a block's first, or else those that define the same name."""
+    equal = [index for index, line in enumerate(lines) if line.strip() == opening.strip()]
+    defined = DEFINITION.findall(opening)
+    if equal or not defined:
+        return equal
+    return [index for index, line in enumerate(lines) if DEFINITION.findall(line) == defined]
 
 
-class Contents(NamedTuple):
-    definitions: collections.Counter[str]
-    settings: collections.Counter[str]  # outside any function
-    returning: set[str]  # the functions that give a result
-
-
-def contents_of(text: str) -> Contents:
-    lines = list(zip(text.split("\n"), enclosing(text.split("\n")), strict=True))
-    outer = "\n".join(line for line, heads in lines if is_outer(line, heads))
-    functions = (*(DEFINITION.findall(line.strip()) or METHOD.findall(line)) for line, _ in lines)
-    giving = "\n".join(heads[-1].strip() for line, heads in lines if heads and re.search(r"\b(return|yield) ", line))
-    settings = map("".join, SETTING.findall(outer))
-    return Contents(collections.Counter(functions), collections.Counter(settings), set(DEFINITION.findall(giving)))
-
-
-def displaces_a_row(old: str, block: str, request: str) -> bool:
-    """Whether a task that only adds has put its new row in the place of an old one."""
-    rest, additions = ADDITION.subn("", request)
-    if not additions or "import " in old or CHANGE_REQUEST.search(rest) or REMOVAL.search(rest):
+def could_be_whole_file(block: str, lines: list[str], starts: list[int]) -> bool:
+    starts_further_down = starts and starts[0] > 0
+    if starts_further_down or len(lines) > MAX_COMPARED:
         return False
-    kept, rows = set(re.findall(r"\w+", block)), (set(re.findall(r"\w+", line)) for line in old.split("\n"))
-    return any(row and len(row - kept) >= len(row & kept) for row in rows)
+    is_alike = likeness("".join(lines), block) >= LEAST_LIKENESS
+    return is_alike or all(line.strip() in block for line in lines)
 
 
-def does_harm(old: str, block: str, request: str) -> bool:
-    """Whether putting a block in place of this text would lose what the task did not ask to be rid of."""
-    had, has, request = contents_of(old), contents_of(block), SURROUNDINGS.sub("", request)
-    if not had.definitions and displaces_a_row(old, block, request):
-        return True
-    if (had.returning & has.definitions.keys()) - has.returning and not re.search("(?i)return|返回", request):
-        return True  # only the function's opening is given
-    removal, lost = REMOVAL.search(request), set(had.definitions - has.definitions)
-    if not removal:  # unlike a setting, a script's variable is read again, and its name is the model's to choose
-        variables = re.findall(r"(?ms)^[ \t]*+(?:const )?([a-z]\w*) :?= (?=.*?[(\[{ ]\1\b(?! =))", old[:20_000])
-        lost |= (had.settings - has.settings).keys() - variables
-    gained = has.definitions - had.definitions or has.settings - had.settings
-    may_go = removal or (gained and RENAMING.search(request))
-    return not all(may_go and mentions(request, name) for name in lost) or drops_lines(old, block, request)
+def starts_in_scope(starts: list[int], opening: str, lines: list[str], request: str) -> list[int]:
+    """A namesake in another class, or in none, is not the one that is meant."""
+    heads = enclosing(lines)
+    classes = re.findall(r"\bclass (\w+)", "".join(lines))
+    asked = [name for name in classes if mentions(request, name)]
+
+    def is_in_scope(start: int) -> bool:
+        if is_method(lines[start]) and not is_method(opening):
+            return False
+        if not heads[start]:
+            return not is_method(opening)
+        outermost = heads[start][0]
+        return not asked or any(mentions(outermost, name) for name in asked)
+
+    return [start for start in starts if is_in_scope(start)]
+
+
+def likeliest_end(block: str, lines: list[str]) -> int:
+    """How many of these lines are most like the block."""
+    longest = min(2 * len(lines_of(block)) + SPARE_LINES, len(lines))
+    step = longest // MAX_ENDS_TRIED + 1
+    ends = range(1, longest + 1, step)
+    return max(ends, key=lambda end: likeness("".join(lines[:end]), block))
+
+
+def ends_section(line: str, block: str) -> bool:
+    """A `[section]` runs to the next one, and other settings to an empty line."""
+    return line[0] == "[" if block[0] == "[" else not line.strip()
+
+
+def settings_end(block: str, lines: list[str]) -> int:
+    """The likeliest end, or past the section's last key that would otherwise be there twice."""
+    keys = tuple(KEY.findall(block))
+    end = likeliest_end(block, lines)
+    for number, line in enumerate(lines[end:], end + 1):
+        if ends_section(line, block):
+            break
+        if line.startswith(keys):
+            end = number
+    return end
+
+
+def part_end(block: str, lines: list[str]) -> int:
+    """How many of these lines a block stands for, if it starts at the first."""
+    given = lines_of(block)
+    if not DEFINITION.search(given[0]):
+        return settings_end(block, lines)
+    is_one_definition = definition_end(given, 1) == len(given)
+    return definition_end(lines, 1 if is_one_definition else likeliest_end(block, lines))
+
+
+def goes_on_after(lines: list[str], end: int) -> bool:
+    """Whether the next code from line `end` on is deeper than the first line."""
+    code = (line for line in lines[end:] if line.strip() and not COMMENT.match(line))
+    return depth_of(next(code, "")) > depth_of(lines[0])
+
+
+def open_brackets(text: str) -> list[int]:
+    return [text.count(opening) - text.count(closing) for opening, closing in BRACKETS.items()]
+
+
+def can_stand_for(block: str, part: str) -> bool:
+    opening = lines_of(block)[0]
+    is_balanced = open_brackets(part) == open_brackets(block)
+    if DEFINITION.search(opening):
+        return is_balanced or opening.endswith(":")  # in Python, no bracket ends a definition
+    return is_balanced and likeness(part, block) >= LEAST_LIKENESS
 
 
 def places_for(block: str, text: str, request: str) -> Iterator[str]:
-    """The text that a block could stand for. A small model gives a whole file or a part, and does not say which."""
-    lines, given = re.findall(r".*\n|.+", text), block.strip("\n").split("\n")
-    defined = DEFINITION.findall(given[0])
-    starts = [i for i, line in enumerate(lines) if line.strip() == given[0].strip()]
-    starts = starts or [i for i, line in enumerate(lines) if defined and DEFINITION.findall(line) == defined]
-    if starts[:1] in ([], [0]) and len(lines) <= MAX_COMPARED:
-        if likeness(text, block) >= 0.5 or all(line.strip() in block for line in lines):
-            yield text
-    heads, method = enclosing(lines), "(self" in given[0]  # a namesake in another class, or in none, is not the one
-    starts = [i for i in starts if (heads[i] if method else "(self" not in lines[i])]
-    if classes := [name for name in re.findall(r"\bclass (\w+)", text) if mentions(request, name)]:
-        starts = [i for i in starts if not heads[i] or any(mentions(heads[i][0], name) for name in classes)]
+    """What a block could stand for: a model does not say if it gives a whole file or a part."""
+    lines = re.findall(r".*\n|.+", text)  # unlike splitlines, this breaks only at "\n"
+    opening = lines_of(block)[0]
+    starts = starts_for(opening, lines)
+    if could_be_whole_file(block, lines, starts):
+        yield text
+    starts = starts_in_scope(starts, opening, lines, request)
     if len(starts) != 1:
         return
     rest = lines[starts[0] :]
-    ends = range(1, min(2 * len(given) + 10, len(rest)) + 1)
-    end = max(ends[:: len(ends) // 50 + 1], key=lambda end: likeness("".join(rest[:end]), block))
-    if defined:
-        end = definition_end(rest, 1 if definition_end(given, 1) == len(given) else end)
-    else:  # a setting must not end up there twice
-        keys = tuple(re.findall(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:,]', block))
-        section = itertools.takewhile(lambda line: line[0] != "[" if block[0] == "[" else line.strip(), rest[end:])
-        end = max([end, *(number for number, line in enumerate(section, end + 1) if line.startswith(keys))])
-    following = next((line for line in rest[end:] if line.strip() and not COMMENT.match(line)), "")
-    if DEFINITION.search(block) and len(indent_of(following)) > len(indent_of(rest[0])):
+    end = part_end(block, rest)
+    if DEFINITION.search(block) and goes_on_after(rest, end):
         return  # the end of the old function would stay behind the new one
     part = "".join(rest[:end])
-    balanced = all(part.count(a) - part.count(b) == block.count(a) - block.count(b) for a, b in ("{}", "[]", "()"))
-    if (defined or likeness(part, block) >= 0.5) and (balanced or (defined and given[0].endswith(":"))):
+    if can_stand_for(block, part):
         yield part
 
 
-def indented_like(old: str, block: str) -> str:
-    if re.search(r"(?m)^\t", old) and not re.search(r"(?m)^\t", block):
-        if unit := min(re.findall(r"(?m)^ +(?=[^\s*])", block := textwrap.dedent(block)), default=""):
-            block = re.sub(f"(?m)^(?:{unit})+", lambda match: match[0].replace(unit, "\t"), block)
-    if indent_of(old.lstrip("\n")) == indent_of(block.lstrip("\n")):
+def with_tabs(block: str) -> str:
+    block = textwrap.dedent(block)
+    level = min(SPACE_INDENT.findall(block), default="")
+    if not level:
         return block
-    return textwrap.indent(textwrap.dedent(block), min(re.findall(r"(?m)^[ \t]*(?=\S)", old), key=len, default=""))
+    return re.sub(f"(?m)^(?:{level})+", lambda indent: indent[0].replace(level, "\t"), block)
+
+
+def first_indent(text: str) -> str:
+    return indent_of(text.lstrip("\n"))
+
+
+def indented_like(old: str, block: str) -> str:
+    if TAB_INDENT.search(old) and not TAB_INDENT.search(block):
+        block = with_tabs(block)
+    if first_indent(old) == first_indent(block):
+        return block
+    indents = re.findall(r"(?m)^[ \t]*(?=\S)", old)
+    margin = min(indents, key=len, default="")
+    return textwrap.indent(textwrap.dedent(block), margin)
+
+
+def can_be_appended(block: str, text: str) -> bool:
+    """Whether a block defines only new names, and needs no class around it."""
+    first_line = block.partition("\n")[0]
+    if not DEFINITION.match(block) or is_method(first_line):
+        return False
+    return set(DEFINITION.findall(block)).isdisjoint(DEFINITION.findall(text))
 
 
 def edit_for(block: str, text: str, request: str) -> tuple[str, str] | None:
-    """The old and new text that put a block into a file. None if it has no clear place, or would erase too much."""
+    """The old and new text that put a block into a file, if it has a clear and harmless place."""
     if len(ELISION.findall(block)) > len(ELISION.findall(text)):
         return None
     for old in places_for(block, text, request):
         if not does_harm(old, block, request):
             return old.strip("\n"), indented_like(old, block).strip("\n")
-    fresh = DEFINITION.match(block) and set(DEFINITION.findall(block)).isdisjoint(DEFINITION.findall(text))
-    return ("", f"\n\n{block}") if fresh and "(self" not in block.partition("\n")[0] else None
+    if can_be_appended(block, text):
+        return "", f"\n\n{block}"
+    return None
