@@ -179,9 +179,9 @@ WINDOWS = sys.platform == "win32"
 MB = 1024 * 1024
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 1. Errors and waiting
-# ======================================================================================================================
+# ==================================================================================================
 
 
 class UsageError(Exception):
@@ -361,9 +361,9 @@ def cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 2. Text
-# ======================================================================================================================
+# ==================================================================================================
 
 BYTE_ORDER_MARKS = frozendict({
     codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be",
@@ -411,22 +411,32 @@ def passes_for_gbk(data: bytes) -> bool:
 
 def encoding_of(data: bytes, if_short: Sequence[str] = USUAL_ENCODINGS) -> Encoding:
     """Only a byte order mark or valid UTF-8 settles it."""
-    if marked := next((codec for mark, codec in BYTE_ORDER_MARKS.items() if data.startswith(mark)), None):
-        return Encoding(marked)
+    for mark, codec in BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return Encoding(codec)
     with contextlib.suppress(UnicodeDecodeError):
         data.decode()
         return Encoding()
-    if fits(data, "utf-8"):
-        return Encoding(guessed=True)
-    lines = b"".join(itertools.islice((line for line in io.BytesIO(data) if not line.isascii()), 10_000))
-    words = b" ".join(word for word in lines[:MB].split() if not word.isascii())  # code would drown them out
-    candidates = ["utf-8", *if_short] if count_not_ascii(words) < ENOUGH_TO_TELL else None
-    found = chardet.detect(words + b" ", include_encodings=candidates, no_match_encoding="utf-8", compat_names=False)
+    return Encoding("utf-8" if fits(data, "utf-8") else guess_codec(data, if_short), guessed=True)
+
+
+def guess_codec(data: bytes, if_short: Sequence[str]) -> str:
+    """By the words that are not ASCII, which the code around them would drown out."""
+    lines = (line for line in io.BytesIO(data) if not line.isascii())
+    sample = b"".join(itertools.islice(lines, 10_000))[:MB]
+    words = b" ".join(word for word in sample.split() if not word.isascii())
+    is_short = count_not_ascii(words) < ENOUGH_TO_TELL
+    found = chardet.detect(
+        words + b" ",
+        include_encodings=["utf-8", *if_short] if is_short else None,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
     codec = (found["encoding"] or "utf-8").replace("shift_jis_2004", "cp932")
-    # The detector names the larger encoding, but a program that expects GBK cannot read GB18030's additions.
+    # It names the larger encoding, but a program that expects GBK cannot read the additions.
     if codec == "gb18030" and data.decode("gbk", "replace") == data.decode(codec, "replace"):
-        codec = "gbk"
-    return Encoding(codec, guessed=True)
+        return "gbk"
+    return codec
 
 
 def decode(data: bytes, noted: bool = False) -> str:
@@ -436,24 +446,29 @@ def decode(data: bytes, noted: bool = False) -> str:
 
 
 def decode_output(data: bytes, noted: bool = False) -> str:
-    """A command's output, line by line: one program may print UTF-8 and the next the console's code page."""
+    """Line by line, as one program may print UTF-8 and the next the console's code page."""
     code_page = 0
     if sys.platform == "win32":
         code_page = ctypes.windll.kernel32.GetOEMCP()
-    # Of a progress bar that redraws its line, only the last state is kept.
-    lines = [line.rstrip(b"\r").rpartition(b"\r")[2] for line in COLOUR_CODE.sub(b"", data).split(b"\n")]
-    is_utf8 = [
-        line.isascii() or (fits(line, "utf-8") and not (code_page == 936 and passes_for_gbk(line))) for line in lines
-    ]
-    sample = b"\n".join(line for line, fine in zip(lines, is_utf8, strict=True) if not fine)
-    console = CONSOLE_ENCODINGS.get(code_page, "gb18030")
-    others = USUAL_ENCODINGS if count_not_ascii(sample) > 24 else ["cp1252"]  # in a few words, any could be right
-    guess = encoding_of(sample, if_short=[console, *others])
-    if sample and guess.codec == "utf-8":  # the detector has no other answer
-        guess = Encoding(console, guessed=True)
-    line_codecs = ("utf-8" if fine else guess.codec for fine in is_utf8)
-    text = "\n".join(line.decode(codec, "replace") for line, codec in zip(lines, line_codecs, strict=True))
+
+    def is_utf8(line: bytes) -> bool:
+        return fits(line, "utf-8") and not (code_page == 936 and passes_for_gbk(line))
+
+    lines = COLOUR_CODE.sub(b"", data).split(b"\n")
+    lines = [line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines]  # a progress bar's end
+    others = dict.fromkeys(line for line in lines if not (line.isascii() or is_utf8(line)))
+    sample = b"\n".join(line for line in lines if line in others)
+    guess = console_guess(sample, CONSOLE_ENCODINGS.get(code_page, "gb18030"))
+    texts = (line.decode(guess.codec if line in others else "utf-8", "replace") for line in lines)
+    text = "\n".join(texts)
     return text.rstrip("\n") + guess.note if noted and guess.guessed else text
+
+
+def console_guess(sample: bytes, console: str) -> Encoding:
+    is_short = count_not_ascii(sample) <= 24  # in a few words, any encoding could be right
+    guess = encoding_of(sample, if_short=[console, *(["cp1252"] if is_short else USUAL_ENCODINGS)])
+    has_no_answer = sample and guess.codec == "utf-8"
+    return Encoding(console, guessed=True) if has_no_answer else guess
 
 
 def as_seen(text: str) -> str:
@@ -463,9 +478,11 @@ def as_seen(text: str) -> str:
 
 def lookalikes(text: str) -> str:
     """The names of the characters that cannot be seen, or that pass for others."""
-    unusual = (character for character in sorted(set(text)) if character not in " \t\r\n")
-    found = [character for character in unusual if as_seen(character) != character or unicodedata.combining(character)]
-    return first_few([f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip() for character in found], 8)
+    names = []
+    for character in sorted(set(text) - set(" \t\r\n")):
+        if as_seen(character) != character or unicodedata.combining(character):
+            names.append(f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip())
+    return first_few(names, 8)
 
 
 def inert(text: str) -> str:
@@ -475,24 +492,29 @@ def inert(text: str) -> str:
 
 def mend(text: str) -> str:
     """Join surrogate pairs that a stream split between two pieces, and replace lone ones."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def sendable(value: Any, change: Callable[[str], str] = str) -> Any:
-    """A copy of text or JSON with each string value changed, and with no lone surrogate, which no API accepts."""
+    """Text or JSON with each string changed, and with no lone surrogate, which no API accepts."""
     if isinstance(value, str):
         return mend(change(value))
     if isinstance(value, dict):
         return {mend(str(key)): sendable(item, change) for key, item in value.items()}
-    return [sendable(item, change) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [sendable(item, change) for item in value]
+    return value
 
 
 def clip(text: str, limit: int, missing: int = 0) -> str:
-    """The head and tail of a text that is over the limit, and from whose middle some may be `missing` already."""
+    """The head and tail of a long text, from whose middle some may be `missing` already."""
     if len(text) <= limit:
         return text
     half = max(limit // 2, 1)
-    return f"{text[:half]}\n[... {missing + len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"
+    left_out = missing + len(text) - 2 * half
+    return f"{text[:half]}\n[... {left_out:,} characters left out ...]\n{text[-half:]}"
 
 
 def one_line(text: str, limit: int) -> str:
@@ -501,7 +523,8 @@ def one_line(text: str, limit: int) -> str:
 
 
 def first_few(names: Sequence[str], limit: int) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def indent_of(line: str) -> str:
@@ -527,6 +550,11 @@ def characters_within(text: str, tokens: int) -> int:
 
 def close_matches(word: str, choices: Iterable[str], count: int = 1, cutoff: float = 0.6) -> list[str]:
     return difflib.get_close_matches(word, list(choices), count, cutoff)
+
+
+def dated_name() -> str:
+    """A new name that sorts by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
 def digest_of(data: bytes) -> str:
@@ -574,6 +602,7 @@ TOKEN_FORMATS = frozendict(  # each starts with fixed text, which is quick to se
     JWT=r"eyJ[\w-]{8,2000}+\.eyJ[\w-]{8,}+\.[\w-]{16,}",
 )
 URL_PASSWORD = re.compile(r"://(?P<user>[^/\s:@\"']*+):(?P<password>[^/\s\"']{1,200})@(?P<host>[\w.-]*)")
+URL_TOKEN = r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@"
 EXAMPLE_HOST = re.compile(r"(?i)example|\.(test|invalid)$|^((local)?host(name)?)?$|^127\.|^(foo|bar)\b")
 VALUE = r"""(?=(?P<value>"[^"\n]{1,4000}+"|'[^'\n]{1,4000}+'|[^\s"']{1,4000}+))"""
 ASSIGNED = rf"""["']?(?P<sign>[ \t]*[=:][ \t]*)(?![=:]|//){VALUE}"""
@@ -596,22 +625,28 @@ STAND_IN = re.compile(  # what documents, templates and code put where a secret 
     r"|(your|my)[_-]?(api|token|key)"
     r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
 )
-MAX_KNOWN_SECRETS, MAX_KEY_BLOCK = 2000, 20_000
+MAX_KNOWN_SECRETS = 2000
+MAX_KEY_BLOCK = 20_000
 type Found = Iterator[tuple[int, int, str]]  # where each secret starts and ends, and its name
 
 
 def is_env_file(name: str) -> bool:
     name = name.lower()
-    return (name == ".env" or name.startswith(".env.")) and not name.endswith(("example", "sample", "template", "dist"))
+    is_template = name.endswith(("example", "sample", "template", "dist"))
+    return (name == ".env" or name.startswith(".env.")) and not is_template
 
 
 def is_secret_file(name: str) -> bool:
     return is_env_file(name) or name.endswith(SECRET_ENDINGS)
 
 
+def parts_of(value: str) -> list[str]:
+    return re.findall(r"[^\W_]+", value)
+
+
 def is_plain(value: str) -> bool:
     """Whether it is made of words, numbers and short terms such as sha256, as other text is."""
-    return all(map(PLAIN_PART.fullmatch, re.findall(r"[^\W_]+", value))) and not re.search(r"[!#&*+=?^~]", value)
+    return all(map(PLAIN_PART.fullmatch, parts_of(value))) and not re.search(r"[!#&*+=?^~]", value)
 
 
 def is_certain(name: str) -> bool:
@@ -621,8 +656,9 @@ def is_certain(name: str) -> bool:
 def is_distinctive(name: str, value: str) -> bool:
     """Whether a variable's value is a secret that no ordinary text would contain by chance."""
     certain = is_certain(name)
-    is_phrase = len(re.findall(r"[^\W_]+", value)) > 2
-    if certain and len(value) >= 12 and (is_phrase or (re.search(r"\d", value) and re.search("[a-zA-Z]", value))):
+    is_phrase = len(parts_of(value)) > 2
+    is_mixed = re.search(r"\d", value) and re.search("[a-zA-Z]", value)
+    if certain and len(value) >= 12 and (is_phrase or is_mixed):
         return True
     return len(value) >= 6 and bool(certain or SECRET_NAME.search(name)) and not is_plain(value)
 
@@ -652,27 +688,32 @@ def gives_secret_away(match: re.Match[str], line_start: str, name: str, value: s
 def key_lines(text: str) -> Found:
     """The lines of private keys, also where only one end of a key is shown."""
     markers = list(KEY_MARKER.finditer(text))
-    for opening, closing in itertools.pairwise([None, *markers, None] if markers else ()):
-        begun, ended = opening and opening[1] == "BEGIN", closing and closing[1] == "END"
-        start, end = opening.end() if opening else 0, closing.start() if closing else len(text)
-        if begun:
-            end = min(end, start + MAX_KEY_BLOCK)
-        elif ended and not opening:
-            start = max(start, end - MAX_KEY_BLOCK)
-        else:
-            continue
-        lines = [line.span(1) for line in KEY_LINE.finditer(text, start, end)]
-        full = [(first, last) for first, last in lines if last - first >= 60 or RANDOM_LOOKING.search(text[first:last])]
-        if full and ended and end - lines[-1][1] < 200:
-            full.append(lines[-1])  # the last line is shorter
-        yield from ((*span, "PRIVATE_KEY") for span in full)
+    if not markers:
+        return
+    for opening, closing in itertools.pairwise([None, *markers, None]):
+        start = opening.end() if opening else 0
+        end = closing.start() if closing else len(text)
+        is_closed = bool(closing and closing[1] == "END")
+        if opening and opening[1] == "BEGIN":
+            yield from lines_of_key(text, start, min(end, start + MAX_KEY_BLOCK), is_closed)
+        elif is_closed and not opening:
+            yield from lines_of_key(text, max(start, end - MAX_KEY_BLOCK), end, is_closed)
+
+
+def lines_of_key(text: str, start: int, end: int, is_closed: bool) -> Found:
+    lines = list(KEY_LINE.finditer(text, start, end))
+    secret = [line for line in lines if len(line[1]) >= 60 or RANDOM_LOOKING.search(line[1])]
+    if secret and is_closed and end - lines[-1].end(1) < 200:
+        secret.append(lines[-1])  # the last line is shorter
+    yield from ((*line.span(1), "PRIVATE_KEY") for line in secret)
 
 
 def formatted_tokens(text: str) -> Found:
     for name, pattern in TOKEN_FORMATS.items():
         for match in re.finditer(pattern, text, re.ASCII):
             before = text[max(match.start() - 2, 0) : match.start()]
-            in_a_word = re.search(r"(?<!\\)[A-Za-z\d_+]$", before) and not re.fullmatch(r"\n?\+", before)
+            opens_diff_line = re.fullmatch(r"\n?\+", before)
+            in_a_word = re.search(r"(?<!\\)[A-Za-z\d_+]$", before) and not opens_diff_line
             if not (in_a_word or STAND_IN.search(match[0])):
                 yield *match.span(), name
 
@@ -691,7 +732,8 @@ class Secrets:
     def mask_for(self, secret: str, name: str, everywhere: bool) -> str:
         with self.lock:
             if secret not in self.masks:
-                self.masks[secret] = f"[hidden:{name}{f'.{self.counts[name]}' if self.counts[name] else ''}]"
+                number = f".{self.counts[name]}" if self.counts[name] else ""
+                self.masks[secret] = f"[hidden:{name}{number}]"
                 self.counts[name] += 1
             if everywhere:
                 self.everywhere[secret] = None
@@ -699,14 +741,15 @@ class Secrets:
 
     def learn(self, variables: Mapping[str, str], by_shape: bool = False, sign: str = "=") -> None:
         for name, value in variables.items():
-            for url in URL_PASSWORD.finditer(value):
-                if not url["password"].startswith("$"):
-                    self.logins.add((url["user"], url["password"]))
-                    self.mask_for(url["password"], name, is_distinctive("PASSWORD", url["password"]))
+            for user, password, _ in URL_PASSWORD.findall(value):
+                if not password.startswith("$"):
+                    self.logins.add((user, password))
+                    self.mask_for(password, name, is_distinctive("PASSWORD", password))
             if value.startswith("${") or os.path.exists(value):
                 continue
             if is_distinctive(name, value) or (by_shape and RANDOM_LOOKING.search(value)):
-                for secret in [value.removeprefix("Bearer "), *(line for line in value.split("\n") if len(line) > 32)]:
+                long_lines = (line for line in value.split("\n") if len(line) > 32)
+                for secret in [value.removeprefix("Bearer "), *long_lines]:
                     self.mask_for(secret, name, everywhere=not KEY_MARKER.fullmatch(secret))
             elif is_secret_setting(name, value):
                 self.lines.setdefault((name, sign), set()).add(value)
@@ -720,10 +763,11 @@ class Secrets:
     def url_passwords(self, text: str) -> Found:
         for url in URL_PASSWORD.finditer(text):
             user, password, host = url.groups()
-            is_example = (user == password or EXAMPLE_HOST.search(host)) and is_plain(unquote(password))
+            looks_made_up = user == password or EXAMPLE_HOST.search(host)
+            is_example = looks_made_up and is_plain(unquote(password))
             if (user, password) in self.logins or not (is_example or STAND_IN.search(password)):
                 yield *url.span("password"), "URL_PASSWORD"
-        for url in re.finditer(r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@", text):
+        for url in re.finditer(URL_TOKEN, text):
             if RANDOM_LOOKING.search(url[1]):
                 yield *url.span(1), "URL_TOKEN"
 
@@ -740,17 +784,26 @@ class Secrets:
                 yield start, start + len(value), name
 
     def known_values(self, text: str) -> Found:
-        for secret in [secret for secret in list(self.everywhere) if secret in text]:
-            pattern = re.escape(secret) if len(secret) > 11 else rf"(?<![a-zA-Z\d]){re.escape(secret)}(?![a-zA-Z\d])"
+        for secret in filter(text.__contains__, list(self.everywhere)):
+            pattern = re.escape(secret)
+            if len(secret) < 12:  # it could be part of a longer word by chance
+                pattern = rf"(?<![a-zA-Z\d]){pattern}(?![a-zA-Z\d])"
             yield from ((*match.span(), "") for match in re.finditer(pattern, text))
 
+    def by_shape(self, text: str) -> Found:
+        for find in (key_lines, formatted_tokens, self.url_passwords, self.assigned_secrets):
+            yield from find(text)
+
     def mask_text(self, text: str) -> str:
-        found = [*key_lines(text), *formatted_tokens(text), *self.url_passwords(text), *self.assigned_secrets(text)]
+        found = list(self.by_shape(text))
         for start, end, name in found:
             unmistakable = end - start >= 16 and not is_plain(text[start:end])
-            self.mask_for(text[start:end], name, unmistakable and len(self.everywhere) < MAX_KNOWN_SECRETS)
-        pieces, position = [], 0
-        for start, end, _ in sorted([*found, *self.known_values(text)], key=lambda span: (span[0], -span[1])):
+            has_room = len(self.everywhere) < MAX_KNOWN_SECRETS
+            self.mask_for(text[start:end], name, everywhere=unmistakable and has_room)
+        found += self.known_values(text)
+        pieces = []
+        position = 0
+        for start, end, _ in sorted(found, key=lambda span: (span[0], -span[1])):
             if start >= position:
                 pieces += [text[position:start], self.masks[text[start:end]]]
             elif end > position:  # two secrets overlap
@@ -819,9 +872,9 @@ def overwrite(path: Path, data: bytes) -> None:
         raise
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 3. Settings
-# ======================================================================================================================
+# ==================================================================================================
 
 
 @dataclass(frozen=True)
@@ -843,6 +896,9 @@ class Provider:
     @property
     def prefixes(self) -> tuple[str, ...]:
         return (self.prefix, *self.variables)
+
+    def is_maker_of(self, model_id: str) -> bool:
+        return bool(re.match(self.makes, model_id, re.IGNORECASE))
 
     @property
     def usual_prefix(self) -> str:
@@ -1038,24 +1094,31 @@ class Settings:
 
     @property
     def configured(self) -> list[Provider]:
-        """The providers that the person set up. An unknown name comes late: it may be another program's setting."""
-        chosen = [provider for provider in self.providers.values() if provider.key or provider.gateway]
-        return sorted(chosen, key=lambda provider: (provider.local, provider.name not in MAKERS, not provider.gateway))
+        """Those that the person set up. An unknown name comes late: it may be another program's."""
+
+        def rank(provider: Provider) -> tuple[bool, ...]:
+            return provider.local, provider.name not in MAKERS, not provider.gateway
+
+        providers = sorted(self.providers.values(), key=rank)
+        return [provider for provider in providers if provider.key or provider.gateway]
 
     def route(self, name: str) -> tuple[Provider, str]:
         """The provider and its own id for `ID` or `PROVIDER/ID`."""
         prefix, _, rest = name.partition("/")
         if rest and prefix.lower() in self.providers:
             return self.providers[prefix.lower()], rest
-        configured = self.configured
-        order = [
-            *(provider for provider in configured if provider.name == "anthropic" and provider.gateway),
-            *(provider for provider in configured if re.match(provider.makes, name, re.IGNORECASE)),
-            *(provider for provider in configured if provider.models == GATEWAY_MODELS),
+        preferences: list[Callable[[Provider], bool]] = [
+            lambda provider: provider.name == "anthropic" and provider.gateway,
+            lambda provider: provider.is_maker_of(name),
+            lambda provider: provider.models == GATEWAY_MODELS,
         ]
-        maker = next((maker for maker in MAKERS.values() if re.match(maker.makes, name, re.IGNORECASE)), None)
-        if order or (configured and (configured[0].local or not maker)):
-            return (order or configured)[0], name
+        configured = self.configured
+        for is_preferred in preferences:
+            if provider := next(filter(is_preferred, configured), None):
+                return provider, name
+        maker = next((maker for maker in MAKERS.values() if maker.is_maker_of(name)), None)
+        if configured and (configured[0].local or not maker):
+            return configured[0], name
         raise UsageError(self.missing_key(maker))
 
     def overlooked_env_file(self) -> Path | None:
@@ -1106,11 +1169,12 @@ def read_env(path: Path) -> dict[str, str]:
 
 @functools.cache
 def system_program(name: str, workdir: Path) -> str | None:
-    """A program that we run outside the sandbox, so never one that a model could have put in the workdir."""
-    home = Path.home().resolve()
-    for folder in map(Path, os.get_exec_path()):
-        if folder.is_absolute() and (home.is_relative_to(workdir) or not folder.resolve().is_relative_to(workdir)):
-            if found := shutil.which(str(folder / (f"{name}.exe" if WINDOWS else name))):
+    """One that we run outside the sandbox, so never one that a model could have put in place."""
+    is_wide = Path.home().resolve().is_relative_to(workdir)
+    file_name = f"{name}.exe" if WINDOWS else name
+    for folder in filter(Path.is_absolute, map(Path, os.get_exec_path())):
+        if is_wide or not folder.resolve().is_relative_to(workdir):
+            if found := shutil.which(str(folder / file_name)):
                 return found
     return None
 
@@ -1119,10 +1183,11 @@ def git(folder: Path, *arguments: str, given: bytes = b"") -> bytes | None:
     """The output of a git query, or None if it failed."""
     if not (program := system_program("git", folder)):
         return None
-    command = [program, "-c", "core.fsmonitor=false", "-c", "safe.directory=*", "-C", str(folder), *arguments]
+    options = ["-c", "core.fsmonitor=false", "-c", "safe.directory=*", "-C", str(folder)]
     # A partial clone would fetch what it lacks, with whichever program its settings name.
-    environment = {**os.environ, "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_REPLACE_OBJECTS": "1"}
-    done = subprocess.run(command, input=given, env=environment, capture_output=True, check=False)
+    env = {**os.environ, "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_REPLACE_OBJECTS": "1"}
+    line = [program, *options, *arguments]
+    done = subprocess.run(line, input=given, env=env, capture_output=True, check=False)
     return None if done.returncode else done.stdout
 
 
@@ -1137,11 +1202,15 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
         if not folder.is_dir():
             raise UsageError(f"{folder} is not a folder.")
     folders = platformdirs.PlatformDirs("onefold", appauthor=False)
-    config, data = folders.user_config_path.resolve(), folders.user_data_path.resolve()
+    config = folders.user_config_path.resolve()
+    data = folders.user_data_path.resolve()
     for folder in (config, data):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    sources = [Source(str(flags.env_file.resolve()), read_env(flags.env_file))] if flags.env_file else []
-    if (beside := AGENT_FILE.with_name(".env")).is_file() and not git(beside.parent, "ls-files", ".env"):
+    sources = []
+    if flags.env_file:
+        sources.append(Source(str(flags.env_file.resolve()), read_env(flags.env_file)))
+    beside = AGENT_FILE.with_name(".env")
+    if beside.is_file() and not git(beside.parent, "ls-files", ".env"):
         sources.append(Source(str(beside), read_env(beside)))
     if (config / ".env").is_file():
         sources.append(Source(str(config / ".env"), read_env(config / ".env"), "config"))
@@ -1150,9 +1219,9 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
     return Settings(flags, flags.directory.resolve(), config, data, tuple(sources), environment)
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 4. Messages and events
-# ======================================================================================================================
+# ==================================================================================================
 
 
 @dataclass
@@ -1334,9 +1403,9 @@ def from_json(record: Json) -> Event:
     return kind(**record)
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 5. Wires
-# ======================================================================================================================
+# ==================================================================================================
 
 
 @dataclass
@@ -1399,22 +1468,29 @@ CACHE_MARK = frozendict(cache_control={"type": "ephemeral"})
 
 
 def prepare(messages: Iterable[Message], origin: str, images: bool) -> list[Message]:
-    """History as one model may see it: no thinking but its own, no image it cannot take, nothing blank."""
+    """History as one model may see it: only its own thinking, no image it refuses, nothing blank."""
     prepared: list[Message] = []
     for message in messages:
-        if isinstance(message, Reply):
-            if message.native and message.origin != origin:
-                message = replace(message, native={})
-            only_calls = message.calls and not (message.text or message.native)
-            if only_calls and prepared and isinstance(draft := prepared[-1], Reply):
-                prepared[-1] = replace(draft, calls=message.calls)
-            elif message.calls or message.text.strip():
-                prepared.append(message)
-        elif message.image and not images:
-            prepared.append(replace(message, image="", text=f"{message.text}\n[This model cannot see the image.]"))
-        else:
+        if not isinstance(message, Reply):
+            if message.image and not images:
+                text = f"{message.text}\n[This model cannot see the image.]"
+                message = replace(message, image="", text=text)
+            prepared.append(message)
+            continue
+        if message.native and message.origin != origin:
+            message = replace(message, native={})
+        only_calls = message.calls and not (message.text or message.native)
+        if only_calls and prepared and isinstance(prepared[-1], Reply):  # they follow a draft
+            prepared[-1] = replace(prepared[-1], calls=message.calls)
+        elif message.calls or message.text.strip():
             prepared.append(message)
     return prepared
+
+
+def by_speaker(messages: Iterable[Message]) -> Iterator[tuple[bool, list[Message]]]:
+    """Runs of messages, each with whether they are the model's."""
+    for own, group in itertools.groupby(messages, lambda message: isinstance(message, Reply)):
+        yield own, list(group)
 
 
 def with_calls(items: list[Json], kind: str, calls: list[Json]) -> list[Json]:
@@ -1430,66 +1506,79 @@ def with_calls(items: list[Json], kind: str, calls: list[Json]) -> list[Json]:
 def messages_blocks(message: Message) -> list[Json]:
     blocks: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
     if isinstance(message, Reply):
-        calls = [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in message.calls]
+        calls = [
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in message.calls
+        ]
         return with_calls(message.native.get("blocks", blocks), "tool_use", calls)
     if message.image:
         kind, _, data = message.image.removeprefix("data:").partition(";base64,")
-        blocks.append({"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}})
+        source = {"type": "base64", "media_type": kind, "data": data}
+        blocks.append({"type": "image", "source": source})
     if isinstance(message, UserMessage):
         return blocks
-    result = {"type": "tool_result", "tool_use_id": message.id, "content": blocks if message.image else message.text}
+    content = blocks if message.image else message.text
+    result: Json = {"type": "tool_result", "tool_use_id": message.id, "content": content}
     return [result | {"is_error": True} if message.error else result]
 
 
+def messages_thinking(request: Request) -> Json:
+    effort = request.effort
+    if request.quirks.thinks == "always" or (effort and request.quirks.thinks == "on request"):
+        level = {"output_config": {"effort": effort}} if effort else {}
+        return {"thinking": {"type": "adaptive", "display": "summarized"}, **level}
+    if effort and request.output >= 2048:
+        budget = min(EFFORTS[effort], request.output * 3 // 4)
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+    return {}
+
+
 def write_messages(request: Request) -> Json:
-    turns: list[Json] = [
-        {"role": "assistant" if own else "user", "content": [*messages_blocks(message) for message in group]}
-        for own, group in itertools.groupby(request.messages, lambda message: isinstance(message, Reply))
-    ]
+    turns: list[Json] = []
+    for own, group in by_speaker(request.messages):
+        content = [*messages_blocks(message) for message in group]
+        turns.append({"role": "assistant" if own else "user", "content": content})
     # A mark looks back only 20 blocks, so the end of the previous request gets one too.
     for turn in turns[-3::2] if len(turns) > 2 else turns[-1:]:
         turn["content"][-1] = turn["content"][-1] | CACHE_MARK
-    body: Json = {"max_tokens": request.output, "system": [{"type": "text", "text": request.system, **CACHE_MARK}]}
+    system = [{"type": "text", "text": request.system, **CACHE_MARK}]
+    body: Json = {"max_tokens": request.output, "system": system}
     if request.tools:
-        body["tools"] = [
-            {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
-            for tool in request.tools
-        ]
-    if request.quirks.thinks == "always" or (request.effort and request.quirks.thinks == "on request"):
-        body["thinking"] = {"type": "adaptive", "display": "summarized"}
-        if request.effort:
-            body["output_config"] = {"effort": request.effort}
-    elif request.effort and request.output >= 2048:
-        body["thinking"] = {"type": "enabled", "budget_tokens": min(EFFORTS[request.effort], request.output * 3 // 4)}
-    return body | {"messages": turns}
+        body["tools"] = [without(tool, {"parameters"}) | {"input_schema": tool["parameters"]} for tool in request.tools]
+    return body | messages_thinking(request) | {"messages": turns}
 
 
 def read_messages(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
     blocks: dict[int, Json] = {}
-    pieces: dict[tuple[int, str], list[str]] = {}
+    pieces: dict[tuple[int, str], list[str]] = collections.defaultdict(list)  # by block and field
     counts: Json = {}
     for event in events:
-        index, delta = event.get("index", 0), event.get("delta") or {}
+        index = event.get("index", 0)
+        delta = event.get("delta") or {}
         if event.get("type") == "content_block_start":
             block = blocks[index] = event["content_block"]
-            delta = {key: block[key] for key in ("text", "thinking", "signature") if block.get(key)}
+            delta = {key: block.get(key) for key in ("text", "thinking", "signature")}
             if block["type"] == "tool_use":
-                draft.calls.append({**block, "pieces": pieces.setdefault((index, "partial_json"), [])})
-        for key in ("text", "thinking", "signature", "partial_json"):
-            if delta.get(key):
-                pieces.setdefault((index, key), []).append(delta[key])
-                if key != "signature":
-                    yield Delta("call" if key == "partial_json" else key, delta[key])
+                draft.calls.append({**block, "pieces": pieces[index, "partial_json"]})
+        for key in filter(delta.get, ("text", "thinking", "signature", "partial_json")):
+            pieces[index, key].append(delta[key])
+            if key != "signature":
+                yield Delta("call" if key == "partial_json" else key, delta[key])
         draft.stop = delta.get("stop_reason") or draft.stop
         usage = event.get("usage") or (event.get("message") or {}).get("usage") or {}
         counts |= {key: count for key, count in usage.items() if count}
-    names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-    draft.usage = Usage(*(counts.get(name, 0) for name in names))
+    names = ("input", "output", "cache_read_input", "cache_creation_input")
+    draft.usage = Usage(*(counts.get(f"{name}_tokens", 0) for name in names))
     if any("thinking" in block["type"] for block in blocks.values()):
-        for (index, key), parts in pieces.items():
-            if key != "partial_json" and index in blocks:
-                blocks[index][key] = "".join(parts)
-        draft.native = {"blocks": [b for b in blocks.values() if b["type"] != "text" or b.get("text", "").strip()]}
+        draft.native = {"blocks": whole_blocks(blocks, pieces)}
+
+
+def whole_blocks(blocks: dict[int, Json], pieces: dict[tuple[int, str], list[str]]) -> list[Json]:
+    """As they must go back when thinking is among them. A blank text would be refused."""
+    for (index, key), parts in pieces.items():
+        if key != "partial_json" and index in blocks:
+            blocks[index][key] = "".join(parts)
+    whole = blocks.values()
+    return [block for block in whole if block["type"] != "text" or block.get("text", "").strip()]
 
 
 # --- OpenAI Chat Completions
@@ -1501,35 +1590,49 @@ def chat_reply(reply: Reply, quirks: Quirks) -> Json:
         message["reasoning_content"] = " "
     extras = reply.native.get("calls") or []
     if quirks.wants_signature and not any(extras):
-        extras = [{"google": {"thought_signature": "skip_thought_signature_validator"}}] * len(reply.calls)
-    for call, extra in zip(reply.calls, itertools.chain(extras, itertools.repeat(None)), strict=False):
+        unsigned = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+        extras = [unsigned] * len(reply.calls)
+    for index, call in enumerate(reply.calls):
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         entry = {"id": call.id, "type": "function", "function": function}
-        message.setdefault("tool_calls", []).append(entry | {"extra_content": extra} if extra else entry)
+        if index < len(extras) and extras[index]:
+            entry["extra_content"] = extras[index]
+        message.setdefault("tool_calls", []).append(entry)
     return {**message, **reply.native.get("message", {})}
+
+
+def chat_turns(messages: list[Message], quirks: Quirks) -> Iterator[Json]:
+    """For one speaker's run. One user message at most, as many chat templates demand."""
+    texts = []
+    images = []  # a tool's can only travel in the user's message
+    for message in messages:
+        if isinstance(message, Reply):
+            yield chat_reply(message, quirks)
+            continue
+        if isinstance(message, ToolResult):
+            yield {"role": "tool", "tool_call_id": message.id, "content": message.text}
+        else:
+            texts.append(message.text)
+        if message.image:
+            images.append({"type": "image_url", "image_url": {"url": message.image}})
+    text = "\n\n".join(texts)
+    if images:
+        yield {"role": "user", "content": [{"type": "text", "text": text or "The image:"}, *images]}
+    elif text:
+        yield {"role": "user", "content": text}
 
 
 def write_chat(request: Request) -> Json:
     turns: list[Json] = [{"role": "system", "content": request.system}]
-    for own, group in itertools.groupby(request.messages, lambda message: isinstance(message, Reply)):
-        messages = list(group)
-        if own:
-            turns += [chat_reply(reply, request.quirks) for reply in messages if isinstance(reply, Reply)]
-            continue
-        turns += [{"role": "tool", "tool_call_id": m.id, "content": m.text} for m in messages if type(m) is ToolResult]
-        # One user message at most, as many chat templates demand. A tool's image can only travel in it.
-        text = "\n\n".join(m.text for m in messages if isinstance(m, UserMessage))
-        if images := [m.image for m in messages if not isinstance(m, Reply) and m.image]:
-            parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
-            turns.append({"role": "user", "content": [{"type": "text", "text": text or "The image:"}, *parts]})
-        elif text:
-            turns.append({"role": "user", "content": text})
+    for _, group in by_speaker(request.messages):
+        turns += chat_turns(group, request.quirks)
     for turn in (turns[0], turns[-1]) if request.mark_cache else ():
         if isinstance(turn["content"], str):
             turn["content"] = [{"type": "text", "text": turn["content"], **CACHE_MARK}]
     body: Json = {"stream_options": {"include_usage": True}, **request.quirks.chat_options}
     if request.output:
-        body["max_completion_tokens" if request.quirks.thinks == "openai" else "max_tokens"] = request.output
+        name = "max_completion_tokens" if request.quirks.thinks == "openai" else "max_tokens"
+        body[name] = request.output
     if request.effort:
         body["reasoning_effort"] = request.effort
     if request.tools:
@@ -1539,52 +1642,82 @@ def write_chat(request: Request) -> Json:
 
 def openai_usage(usage: Json, sent: str, received: str) -> Usage:
     """OpenAI's input count includes the cache. Gemini's thinking shows only in the total."""
-    details, total_input = usage.get(f"{sent}_details") or {}, usage.get(sent) or 0
-    read = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens") or 0
+    details = usage.get(f"{sent}_details") or {}
+    total_input = usage.get(sent) or 0
+    read = details.get("cached_tokens")
+    read = read or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens") or 0
     written = details.get("cache_write_tokens") or 0
     output = max(usage.get(received) or 0, (usage.get("total_tokens") or 0) - total_input)
     return Usage(max(total_input - read - written, 0), output, read, written)
 
 
-def add_call_piece(piece: Json, calls: list[Json]) -> str:
-    """Gateways repeat, omit or shift the index, so a new id or a second name also starts a new call."""
-    function, call_id = piece.get("function") or {}, piece.get("id")
-    call = next((call for call in reversed(calls) if piece.get("index") in (call["index"], None)), None)
-    name, arguments = function.get("name"), function.get("arguments") or ""
-    arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    if call is None and calls and not (call_id or name):
-        call = calls[-1]
-    if call and name and (so_far := "".join(call["pieces"])).rstrip().endswith("}"):
-        with contextlib.suppress(ValueError, RecursionError):
+def has_whole_arguments(call: Json) -> bool:
+    so_far = "".join(call["pieces"])
+    with contextlib.suppress(ValueError, RecursionError):
+        if so_far.rstrip().endswith("}"):
             json.loads(so_far, strict=False)
-            call["next"] = name  # only an echo, unless more arguments follow
-    again = call.get("next") if call and arguments.strip() else None
-    if call is None or (call_id and call["id"] and call_id != call["id"] and name) or again:
-        calls.append(call := {"index": piece.get("index"), "id": "", "name": again or "", "pieces": []})
-    call |= {"id": call["id"] or call_id, "name": call["name"] or name}
+            return True
+    return False
+
+
+def call_continued_by(piece: Json, name: str | None, calls: list[Json]) -> Json | None:
+    """Gateways repeat, omit or shift the index, so it cannot decide alone."""
+    for call in reversed(calls):
+        if piece.get("index") in (call["index"], None):
+            return call
+    is_nameless = not (piece.get("id") or name)
+    return calls[-1] if calls and is_nameless else None
+
+
+def add_call_piece(piece: Json, calls: list[Json]) -> str:
+    """Add a streamed piece to its call, or start a new call with it. Returns its arguments."""
+    function = piece.get("function") or {}
+    name = function.get("name")
+    arguments = function.get("arguments") or ""
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments)
+
+    call = call_continued_by(piece, name, calls)
+    # A name after whole arguments is only an echo, unless more arguments follow it.
+    if call and name and has_whole_arguments(call):
+        call["next"] = name
+    second_name = call.get("next") if call and arguments.strip() else None
+    has_other_id = call and call["id"] and piece.get("id") and piece["id"] != call["id"]
+    if call is None or second_name or (has_other_id and name):
+        call = {"index": piece.get("index"), "id": "", "name": second_name or "", "pieces": []}
+        calls.append(call)
+
+    call["id"] = call["id"] or piece.get("id")
+    call["name"] = call["name"] or name
     call["extra"] = piece.get("extra_content") or call.get("extra")
     call["pieces"].append(arguments)
     return arguments
 
 
+def add_reasoning_detail(detail: Json, details: list[Json]) -> None:
+    """OpenRouter streams each in pieces, and takes it back only whole."""
+    last = details[-1] if details else {}
+    if "data" in detail or any(detail.get(key) != last.get(key) for key in ("type", "index")):
+        details.append(detail)
+        return
+    for key, value in detail.items():
+        if value:
+            last[key] = last.get(key, "") + value if key in ("text", "summary") else value
+
+
 def read_chat(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
-    echoed: dict[str, list[str]] = {}
+    echoed: dict[str, list[str]] = collections.defaultdict(list)  # what may have to go back
     details: list[Json] = []
     for event in events:
         choice = (event.get("choices") or [{}])[0]
         delta = choice.get("delta") or {}
-        if key := next((key for key in ("reasoning_content", "reasoning") if delta.get(key)), None):
-            echoed.setdefault(key, []).append(delta[key])
+        if key := next(filter(delta.get, ("reasoning_content", "reasoning")), None):
+            echoed[key].append(delta[key])
             yield Delta("thinking", delta[key])
         for detail in delta.get("reasoning_details") or []:
-            last = details[-1] if details else {}
-            if "data" in detail or any(detail.get(key) != last.get(key) for key in ("type", "index")):
-                details.append(detail)
-            else:
-                joined = {key: last.get(key, "") + detail[key] for key in ("text", "summary") if detail.get(key)}
-                last |= {key: value for key, value in detail.items() if value} | joined
+            add_reasoning_detail(detail, details)
         if text := delta.get("content") or delta.get("refusal"):
-            echoed.setdefault("content", []).append(text)
+            echoed["content"].append(text)
             yield Delta("text", text)
         for piece in delta.get("tool_calls") or []:
             yield Delta("call", add_call_piece(piece, draft.calls))
@@ -1596,27 +1729,34 @@ def read_chat(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
         message.pop("content", None)
     if details:
         message["reasoning_details"] = details
-    if any(extras := [call["extra"] for call in draft.calls]) or message:
+    extras = [call["extra"] for call in draft.calls]
+    if message or any(extras):
         draft.native = {"message": message, "calls": extras}
 
 
 def split_think_tags(deltas: Iterable[Delta]) -> Iterator[Delta]:
     """Some models open their text with <think>...</think>. That part is thinking."""
-    state, held = "start", ""
+    state = "start"
+    held = ""  # what may be the beginning of a tag
     for delta in deltas:
         if delta.kind != "text" or state == "text":
             yield delta
             continue
         held += delta.text
         if state == "start" and held.lstrip().startswith("<think>"):
-            state, held = "thinking", held.lstrip().removeprefix("<think>")
+            state = "thinking"
+            held = held.lstrip().removeprefix("<think>")
         elif state == "start" and not "<think>".startswith(held.lstrip()):
             state = "text"
         if state == "thinking":
             thought, closed, rest = held.partition("</think>")
-            keep = 0 if closed else len("</think")
-            yield Delta("thinking", thought[: max(len(thought) - keep, 0)])
-            state, held = ("text", rest.lstrip()) if closed else (state, thought[-keep:])
+            if closed:
+                state = "text"
+                held = rest.lstrip()
+            else:
+                held = thought[-len("</think") :]
+                thought = thought.removesuffix(held)
+            yield Delta("thinking", thought)
         if state == "text":
             yield Delta("text", held)
             held = ""
@@ -1627,17 +1767,20 @@ def split_think_tags(deltas: Iterable[Delta]) -> Iterator[Delta]:
 # --- OpenAI Responses
 
 
+def responses_call(call: Call) -> Json:
+    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
+
+
 def responses_items(message: Message) -> list[Json]:
     if isinstance(message, Reply):
-        said: list[Json] = [{"type": "message", "role": "assistant", "content": message.text}]
-        calls = [
-            {"type": "function_call", "call_id": call.id, "name": call.name,
-             "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            for call in message.calls
-        ]  # fmt: skip
-        return with_calls(message.native.get("items", said if message.text.strip() else []), "function_call", calls)
-    parts = [{"type": "input_text", "text": message.text}, {"type": "input_image", "image_url": message.image}]
-    content = parts if message.image else message.text
+        said: Json = {"type": "message", "role": "assistant", "content": message.text}
+        items = message.native.get("items", [said] if message.text.strip() else [])
+        return with_calls(items, "function_call", list(map(responses_call, message.calls)))
+    content: str | list[Json] = message.text
+    if message.image:
+        image = {"type": "input_image", "image_url": message.image}
+        content = [{"type": "input_text", "text": message.text}, image]
     if isinstance(message, ToolResult):
         return [{"type": "function_call_output", "call_id": message.id, "output": content}]
     return [{"role": "user", "content": content}]
@@ -1665,10 +1808,20 @@ RESPONSES_DELTAS = frozendict({
 })  # fmt: skip
 
 
+def can_go_back(item: Json) -> bool:
+    """Nothing is stored at the provider, so reasoning can go back only in its encrypted form."""
+    if item["type"] == "reasoning":
+        return bool(item.get("encrypted_content"))
+    if item["type"] == "message":
+        return any(part.get("text", "").strip() for part in item.get("content") or [])
+    return True
+
+
 def read_responses(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
     items: dict[int, Json] = {}
     for event in events:
-        kind, response = event.get("type", ""), event.get("response") or {}
+        kind = event.get("type", "")
+        response = event.get("response") or {}
         if kind in RESPONSES_DELTAS:
             yield Delta(RESPONSES_DELTAS[kind], event["delta"])
         elif kind == "response.reasoning_summary_part.done":
@@ -1680,15 +1833,11 @@ def read_responses(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
         elif kind in ("response.completed", "response.incomplete"):
             draft.stop = (response.get("incomplete_details") or {}).get("reason") or "stop"
             draft.usage = openai_usage(response.get("usage") or {}, "input_tokens", "output_tokens")
-    calls = [item for item in items.values() if item["type"] == "function_call"]
-    draft.calls += [{"id": c.get("call_id"), "name": c.get("name"), "pieces": [c.get("arguments", "")]} for c in calls]
-    # Nothing is stored at the provider, so reasoning can go back only in its encrypted form.
-    kept = [
-        without(item, {"id"})
-        for item in items.values()
-        if item["type"] != "reasoning" or item.get("encrypted_content")
-        if item["type"] != "message" or any(part.get("text", "").strip() for part in item.get("content") or [])
-    ]
+    for item in items.values():
+        if item["type"] == "function_call":
+            pieces = [item.get("arguments", "")]
+            draft.calls.append({"id": item.get("call_id"), "name": item.get("name"), "pieces": pieces})
+    kept = [without(item, {"id"}) for item in items.values() if can_go_back(item)]
     if any(item["type"] == "reasoning" for item in kept):
         draft.native = {"items": kept}
 
@@ -1722,7 +1871,9 @@ def is_loopback(url: str) -> bool:
 def http_options(url: str) -> Json:
     """No proxy for this machine, and no redirect, which would carry a key to another host."""
     options = {"trust_env": not is_loopback(url), "follow_redirects": False}
-    return options | ({"verify": False} if url.startswith("http://") and is_loopback(url) else {})  # no TLS to load
+    if url.startswith("http://") and is_loopback(url):
+        options["verify"] = False  # there is no TLS, so no certificates need loading
+    return options
 
 
 def http_client(url: str, seconds: float) -> httpx2.Client:
@@ -1759,7 +1910,8 @@ class Endpoint:
     """One provider, reached through its vendor's SDK. No SDK object or exception leaves this class."""
 
     def __init__(self, provider: Provider) -> None:
-        self.provider, self.roots = provider, api_roots(provider)
+        self.provider = provider
+        self.roots = api_roots(provider)
         self.loading = threading.Lock()
         self.sdk: Any = None
         self.client: Any = None
@@ -1772,12 +1924,14 @@ class Endpoint:
             options: Json = {}
             key = provider.key or "none"  # without one, an SDK looks for a key of its own to send
             if provider.wire == "messages":
-                self.sdk, client_class = anthropic, anthropic.Anthropic
+                self.sdk = anthropic
+                client_class = anthropic.Anthropic
                 headers = {"x-api-key": key, "anthropic-version": "2023-06-01"}
                 vendor = provider.name == "anthropic" and not provider.gateway
                 options = {"open_telemetry": False, "default_headers": {} if vendor else headers}
             else:
-                self.sdk, client_class = openai, openai.OpenAI  # type: ignore[assignment]
+                self.sdk = openai
+                client_class = openai.OpenAI  # type: ignore[assignment]
             limits = httpx2.Limits(keepalive_expiry=50)  # saves a handshake after each slow command
             transport = self.sdk.DefaultHttpxClient(limits=limits, **http_options(provider.base_url))
             self.client = client_class(
@@ -1792,7 +1946,8 @@ class Endpoint:
         try:
             yield
         except self.sdk.APIStatusError as error:
-            status, headers = error.status_code, error.response.headers
+            status = error.status_code
+            headers = error.response.headers
             if 300 <= status < 400:
                 raise WireError(status, f"moved to {headers.get('location')}") from None
             wait = retry_after(headers.get("retry-after", ""))
@@ -1863,7 +2018,8 @@ class Served(NamedTuple):
 
 def ask_local_server(provider: Provider, model_id: str) -> Served:
     """What llama.cpp or Ollama really serves. Ollama's context is small, and it truncates silently."""
-    root, served = provider.base_url.removesuffix("/v1"), Served()
+    root = provider.base_url.removesuffix("/v1")
+    served = Served()
     with http_client(root, 2) as client, contextlib.suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
         client.headers["Authorization"] = f"Bearer {provider.key or 'none'}"
         if (reply := client.get(f"{root}/props")).is_success:
@@ -1936,12 +2092,13 @@ class Model:
             return genai_prices.calc_price(counts, self.id.rpartition("/")[2])
 
     def cost(self, usage: Usage) -> float | None:
-        if self.prices:  # input, output, cache read, cache write; those left out cost the same as input
-            prices = [*self.prices, *self.prices[:1] * 3]
-            return sum(count * price for count, price in zip(vars(usage).values(), prices, strict=False)) / 1e6
+        if self.prices:  # in the order of Usage's counts; those left out cost the same as input
+            prices = [*self.prices, *self.prices[:1] * 3][:4]
+            return math.sumprod(vars(usage).values(), prices) / 1e6
         if self.provider.local:
             return 0.0
-        return float(listed.total_price) if (listed := self.listed(usage)) else None
+        listed = self.listed(usage)
+        return float(listed.total_price) if listed else None
 
     @functools.cached_property
     def listed_window(self) -> int:
@@ -1954,8 +2111,8 @@ class Model:
         name = self.id.lower()
         if self.provider.local or ":11434" in self.provider.base_url:
             return False
-        is_makers = any(re.match(maker.makes, name) for maker in MAKERS.values())
-        return is_makers and not re.search(r"\d+b\b|gguf", name)
+        is_makers = any(maker.is_maker_of(name.rpartition("/")[2]) for maker in MAKERS.values())
+        return is_makers and not (billions_in(name) or "gguf" in name)
 
     @functools.cached_property
     def local(self) -> bool:
@@ -2024,16 +2181,17 @@ class Model:
         return without(body, self.refused) if self.refused else body
 
 
-def without[T](value: T, names: set[str]) -> T:
+def without(value: Any, names: set[str]) -> Any:
     """A request without certain fields. Tool schemas and arguments are not ours to change."""
-    kept: Any = value
     if isinstance(value, list):
-        kept = [without(item, names) for item in value]
-    elif isinstance(value, dict):
-        ours = ("system", "messages", "content", "reasoning")
-        signed = value.get("type") == "thinking"
-        kept = {k: without(v, names) if k in ours else v for k, v in value.items() if signed or k not in names}
-    return kept  # type: ignore[no-any-return]
+        return [without(item, names) for item in value]
+    if not isinstance(value, dict):
+        return value
+    is_signed = value.get("type") == "thinking"
+    kept = {key: item for key, item in value.items() if is_signed or key not in names}
+    for key in kept.keys() & {"system", "messages", "content", "reasoning"}:
+        kept[key] = without(kept[key], names)
+    return kept
 
 
 # --- One reply, with its faults handled
@@ -2042,6 +2200,7 @@ CUT_OFF = (
     "Your reply was cut off inside this call, so it was not run. Send less at once: "
     "write the first part of a long file, then add the rest with edit_file."
 )
+NOT_JSON = "The arguments are not valid JSON ({error}), so nothing was run. Send them again as one JSON object."
 OFF_SCHEMA = "The provider found that this call does not fit the tool's schema. Send it again, corrected."
 MAX_ARGUMENT_DEPTH = 100
 MAX_REPLY_CHARACTERS = 8 * MB
@@ -2051,25 +2210,28 @@ def legal_name(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:64]
 
 
+def parse_arguments(text: str) -> Json:
+    arguments = json.loads(text, strict=False, parse_constant=str)
+    if isinstance(arguments, str):  # encoded twice
+        arguments = json.loads(arguments, strict=False, parse_constant=str)
+    if not isinstance(arguments, dict) or depth_of(arguments) > MAX_ARGUMENT_DEPTH:
+        raise ValueError(f"expected an object, at most {MAX_ARGUMENT_DEPTH} levels deep")
+    json.dumps(arguments, allow_nan=False)  # 1e999 parses, but cannot be sent back
+    return dict(sendable(arguments))
+
+
 def parse_call(raw: Json, cut: bool, used_ids: set[str]) -> Call:
-    """A call that any provider will take back: a legal name, an id that is legal and new, an object as arguments."""
+    """A call that any provider will take back: a legal name, a new legal id, and an object."""
     call = Call(str(raw.get("id") or ""), legal_name(str(raw.get("name") or "unnamed")))
     if call.id in used_ids or not re.fullmatch(r"[\w-]{1,40}", call.id, re.ASCII):
         call.id = f"call_{os.urandom(8).hex()}"
     used_ids.add(call.id)
     text = "".join(raw["pieces"]).strip() or ("" if cut else json.dumps(raw.get("input") or {}))
     try:
-        arguments = json.loads(text, strict=False, parse_constant=str)
-        if isinstance(arguments, str):  # encoded twice
-            arguments = json.loads(arguments, strict=False, parse_constant=str)
-        if not isinstance(arguments, dict) or depth_of(arguments) > MAX_ARGUMENT_DEPTH:
-            raise ValueError(f"expected an object, at most {MAX_ARGUMENT_DEPTH} levels deep")
-        json.dumps(arguments, allow_nan=False)  # 1e999 parses, but cannot be sent back
-        call.arguments = sendable(arguments)
+        call.arguments = parse_arguments(text)
     except (ValueError, RecursionError) as error:
-        broken = f"The arguments are not valid JSON ({error}), so nothing was run. Send them again as one JSON object."
         hint = "" if text.endswith("}") else " If they were cut off, split the write."
-        call.problem = CUT_OFF if cut else broken + hint
+        call.problem = CUT_OFF if cut else NOT_JSON.format(error=error) + hint
     return call
 
 
@@ -2254,15 +2416,17 @@ def back_off(error: WireError, attempt: int, first_wait: float, emit: Emit) -> b
     """Wait before another attempt. False if the fault will not pass, or has lasted too long."""
     if attempt >= RETRIES.get(fault_of(error), 0) or error.retry_after > MAX_RETRY_WAIT:
         return False
-    seconds = max(error.retry_after, first_wait * 2**attempt * (0.75 + os.urandom(1)[0] / 1024))
-    emit(Retrying(one_line(f"HTTP {error.status}: {error}" if error.status else str(error), 200), seconds))
+    jitter = 0.75 + os.urandom(1)[0] / 1024
+    seconds = max(error.retry_after, first_wait * 2**attempt * jitter)
+    reason = f"HTTP {error.status}: {error}" if error.status else error.text
+    emit(Retrying(one_line(reason, 200), seconds))
     pause(seconds)
     return True
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 6. Sandbox
-# ======================================================================================================================
+# ==================================================================================================
 
 
 @dataclass(frozen=True)
@@ -2334,10 +2498,18 @@ def all_but(root: Path, hidden: Sequence[Path]) -> Iterator[Path]:
 class Linux:
     """Numbers from the kernel's headers, under the names that they have there."""
 
-    LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF, IO_URING_SETUP = 444, 445, 446, 425
+    LANDLOCK_CREATE_RULESET = 444
+    LANDLOCK_ADD_RULE = 445
+    LANDLOCK_RESTRICT_SELF = 446
+    IO_URING_SETUP = 425
     LANDLOCK_CREATE_RULESET_VERSION = LANDLOCK_RULE_PATH_BENEATH = 1
-    PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 36, 38, 2
-    SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, X32_SYSCALL_BIT = 0x7FFF0000, 0x50000, 0x40000000
+    PR_SET_SECCOMP = 22
+    PR_SET_CHILD_SUBREAPER = 36
+    PR_SET_NO_NEW_PRIVS = 38
+    SECCOMP_MODE_FILTER = 2
+    SECCOMP_RET_ALLOW = 0x7FFF0000
+    SECCOMP_RET_ERRNO = 0x50000
+    X32_SYSCALL_BIT = 0x40000000
     AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
     ENOSYS, ENETUNREACH = 38, 101
     CAPABILITY_VERSION_3 = 0x20080522
@@ -2366,7 +2538,13 @@ def socket_filter(families: Sequence[int]) -> bytes:
 def landlock_ruleset(plan: Confinement, version: int, cleanup: contextlib.ExitStack) -> int:
     """The descriptor of the rules for files."""
     assert sys.platform == "linux"
-    execute, write, read, list_folder, truncate, control, connect = 1, 2, 4, 8, 1 << 14, 1 << 15, 1 << 16
+    execute = 1
+    write = 2
+    read = 4
+    list_folder = 8
+    truncate = 1 << 14
+    control = 1 << 15
+    connect = 1 << 16
     make_device = 1 << 6 | 1 << 11
     newest = connect if version >= 9 else control if version >= 5 else truncate
     handled = 2 * newest - 1  # every right that this kernel knows
@@ -2466,14 +2644,19 @@ done
 end_all_but
 """
 KILLED = 137  # a shell's status for SIGKILL
-MAX_SPILL, MAX_SPILLS, KEPT_BYTES = 16 * MB, 16, 16_000
+MAX_SPILL = 16 * MB
+MAX_SPILLS = 16
+KEPT_BYTES = 16_000
 
 
 class Capture:
     """A command's output: head and tail in memory, the first 16 MB in a file. Reading goes on until the pipe closes."""
 
     def __init__(self, pipe: int, spill: Path) -> None:
-        self.spill, self.head, self.tail, self.size = spill, b"", b"", 0
+        self.spill = spill
+        self.head = b""
+        self.tail = b""
+        self.size = 0
         self.reading = in_background(lambda: self.read(pipe))
 
     def read(self, pipe: int) -> None:
@@ -2482,13 +2665,15 @@ class Capture:
                 with contextlib.suppress(OSError):  # a full disk must not block the command
                     file.write(data[: max(MAX_SPILL - self.size, 0)])
                 self.head += data[: 2 * KEPT_BYTES - len(self.head)]
-                self.tail, self.size = (self.tail + data[-KEPT_BYTES:])[-KEPT_BYTES:], self.size + len(data)
+                self.tail = (self.tail + data[-KEPT_BYTES:])[-KEPT_BYTES:]
+                self.size = self.size + len(data)
 
     def text(self) -> str:
         if self.size <= len(self.head):
             return decode_output(self.head, noted=True)
         # Cut between words, as half of a secret could not be masked.
-        head, tail = self.head[:KEPT_BYTES].rsplit(None, 1)[:1], self.tail.split(None, 1)[-1:]
+        head = self.head[:KEPT_BYTES].rsplit(None, 1)[:1]
+        tail = self.tail.split(None, 1)[-1:]
         return decode_output(b"\n[...]\n".join([*head, *tail]), noted=True)
 
 
@@ -2548,7 +2733,8 @@ class PosixShell:
         reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
         writer = os.open(pipe, os.O_WRONLY)  # until the command is over, so that the reader does not see an early end
         os.set_blocking(reader, True)
-        output, finished = Capture(reader, spill), self.send(name.encode(), command.encode("utf-8", "surrogateescape"))
+        output = Capture(reader, spill)
+        finished = self.send(name.encode(), command.encode("utf-8", "surrogateescape"))
 
         def release(_: object) -> None:
             os.close(writer)
@@ -2605,7 +2791,9 @@ class WindowsShell:
     alive = True
 
     def __init__(self, _sandbox: str, plan: Confinement, environment: Mapping[str, str]) -> None:
-        self.plan, self.environment, self.bash = plan, environment, git_bash(plan.workdir)
+        self.plan = plan
+        self.environment = environment
+        self.bash = git_bash(plan.workdir)
         self.kills: list[Callable[[], object]] = []
 
     def start(self, command: str, spill: Path) -> Job:
@@ -2649,7 +2837,8 @@ type Shell = PosixShell | WindowsShell
 def self_test(shell: PosixShell) -> bool:
     """Whether a write inside works and a write outside fails."""
     scratch = shell.plan.scratch
-    inside, outside = scratch / "tmp" / "probe", scratch / "probe"
+    inside = scratch / "tmp" / "probe"
+    outside = scratch / "probe"
     job = shell.start(f"echo > {shlex.quote(str(inside))}; echo > {shlex.quote(str(outside))}", scratch / "probe.log")
     over: queue.SimpleQueue[object] = queue.SimpleQueue()
     job.finished.add_done_callback(over.put)
@@ -2661,9 +2850,9 @@ def self_test(shell: PosixShell) -> bool:
     return passed
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 7. Snapshots
-# ======================================================================================================================
+# ==================================================================================================
 
 # --- Files and folders
 
@@ -2676,7 +2865,11 @@ OUTPUT_MARKERS = frozenset(  # what tools leave in a folder that they can make a
     "CACHEDIR.TAG pyvenv.cfg conda-meta CMakeCache.txt .package-lock.json .modules.yaml .yarn-integrity".split()
 )
 PROJECT_FILES = frozenset("CMakeLists.txt pyproject.toml setup.py requirements.txt package.json .git".split())
-MAX_FILE, MAX_TREE_BYTES, MAX_TREE_FILES, MAX_STORE, STORE_DAYS = 32 * MB, 1024 * MB, 500_000, 2048 * MB, 90
+MAX_FILE = 32 * MB
+MAX_TREE_BYTES = 1024 * MB
+MAX_TREE_FILES = 500_000
+MAX_STORE = 2048 * MB
+STORE_DAYS = 90
 MODE_BITS = ~0o111 if WINDOWS else ~0  # there, lstat guesses the execute bits from the suffix, and scandir does not
 CLOCK_SLACK = 0.03  # a file's times come from a coarser clock than ours
 type Version = list[Any] | None  # [digest, mode], or None if absent. The digest is None if it could not be read.
@@ -2705,11 +2898,12 @@ def survey(paths: Iterable[Path]) -> dict[str, int]:
     found: dict[str, int] = {}
     for path in paths:
         with contextlib.suppress(OSError):
-            if stat.S_ISDIR((status := path.lstat()).st_mode):
-                inside = walk(path, frozenset({"__pycache__"}))
-                found |= {f"{path}/{name}": signature(s) for name, s in inside if not stat.S_ISDIR(s.st_mode)}
-            else:
+            if not stat.S_ISDIR((status := path.lstat()).st_mode):
                 found[str(path)] = signature(status)
+                continue
+            for name, status in walk(path, frozenset({"__pycache__"})):
+                if not stat.S_ISDIR(status.st_mode):
+                    found[f"{path}/{name}"] = signature(status)
     return found
 
 
@@ -2805,6 +2999,7 @@ class Watcher:
 # --- What git holds
 
 IN_GIT = "git:"  # starts a digest of the form git:BLOB:SIZE, for content that is not copied until it changes
+type Indexed = dict[str, tuple[str, str, str, str]]  # by name: blob, name, time and size
 
 
 def repository_root(folder: Path) -> Path | None:
@@ -2824,10 +3019,24 @@ def git_text(folder: Path, *arguments: str, given: Iterable[str] = ()) -> str:
 
 
 def singled_out(top: Path, folders: Collection[str]) -> list[str]:
-    """The folders in which git ignores a new file, but not because it ignores the folder around them."""
-    probes = {folder: (f"./{folder}new", f"./{Path(folder).parent.as_posix()}") for folder in folders}
-    ignored = ignored_by_git(top, [*itertools.chain(*probes.values())], even_tracked=True)
-    return [folder for folder, (inside, around) in probes.items() if inside in ignored and around not in ignored]
+    """The folders in which git ignores a new file, though not the folder around them."""
+    inside = {folder: f"./{folder}new" for folder in folders}
+    around = {folder: f"./{Path(folder).parent.as_posix()}" for folder in folders}
+    ignored = ignored_by_git(top, [*inside.values(), *around.values()], even_tracked=True)
+    return [name for name in folders if inside[name] in ignored and around[name] not in ignored]
+
+
+def in_git(blob_id: str, size: int | str) -> str:
+    return f"{IN_GIT}{blob_id}:{size}"
+
+
+def blob_id_in(digest: str | None) -> str:
+    """Empty unless git holds that content."""
+    return digest.split(":")[1] if digest and digest.startswith(IN_GIT) else ""
+
+
+def checkout_size_in(digest: str) -> int:
+    return int(digest.split(":")[2])
 
 
 def checkouts_of(blob: bytes) -> Iterator[bytes]:
@@ -2858,8 +3067,8 @@ class Repository:
         """What the index names, which no `git gc` removes."""
         return {line[7:].partition(" ")[0] for line in git_text(self.root, "ls-files", "-sz").split("\0")}
 
-    def files(self) -> dict[str, tuple[str, str, str, str]]:
-        """Each unfiltered file's blob, name, time and size, as git last saw it. With no time, it must be compared."""
+    def files(self) -> Indexed:
+        """Each unfiltered file as git last saw it. One with no time must be compared."""
         unfiltered = ":(attr:!filter !working-tree-encoding)"
         listing = git_text(self.root, "ls-files", "-sz", "--debug", "--", unfiltered)
         times = r".*+\n  mtime: (.*+)" if WINDOWS else r"  ctime: (.*+)\n.*+"
@@ -2871,42 +3080,60 @@ class Repository:
             return True
         return bool(git(self.root, "ls-files", "--", ":(exclude,attr:!text !eol !crlf !ident)"))
 
-    def exact_files(self) -> dict[str, tuple[str, str, str, str]]:
-        """As `files`. Where git converts text, only a file as long as its blob is known to equal it."""
+    def exact_files(self) -> Indexed:
+        """As `files`. Where git converts text, only a file as long as its blob surely equals it."""
         converts = in_background(self.converts_text)
         files = self.files()
-        if converts.result():
-            asked = (f"{row[0]}\n" for row in files.values())
-            sizes = git_text(self.root, "cat-file", "--batch-check=%(objectsize)", "--buffer", given=asked).split("\n")
-            rows = zip(files.values(), sizes, strict=False)
-            return {row[1]: row if row[3] == size else (row[0], row[1], "", "") for row, size in rows}
-        return files
+        if not converts.result():
+            return files
+        asked = (f"{blob_id}\n" for blob_id, *_ in files.values())
+        query = ("cat-file", "--batch-check=%(objectsize)", "--buffer")
+        blob_sizes = git_text(self.root, *query, given=asked).split("\n")
+        exact = {}
+        for (blob_id, name, moment, size), blob_size in zip(files.values(), blob_sizes, strict=False):
+            exact[name] = (blob_id, name, moment if size == blob_size else "", size)
+        return exact
 
     def contents(self, digests: Sequence[str], folder: Path) -> Iterator[tuple[str, bytes]]:
         """The workdir's exact bytes for each of these that a git folder has."""
-        totals = itertools.accumulate(int(digest.split(":")[2]) for digest in digests)
-        for _, group in itertools.groupby(zip(digests, totals, strict=True), lambda pair: pair[1] // MAX_FILE):
-            batch = [digest for digest, _ in group]
-            asked = "".join(f"{digest.split(':')[1]}\n" for digest in batch).encode()
-            answers = io.BytesIO(git(self.root, f"--git-dir={folder}", "cat-file", "--batch", given=asked) or b"")
-            for digest in batch:
-                if (header := answers.readline().split())[1:2] == [b"blob"]:
-                    blob, size = answers.read(int(header[2]) + 1)[:-1], int(digest.split(":")[2])
-                    yield from itertools.islice(((digest, data) for data in checkouts_of(blob) if len(data) == size), 1)
+        batches = collections.defaultdict(list)  # which keep the memory bounded
+        total = 0
+        for digest in digests:
+            total += checkout_size_in(digest)
+            batches[total // MAX_FILE].append(digest)
+        for batch in batches.values():
+            for digest, blob in self.blobs(batch, folder):
+                fitting = (data for data in checkouts_of(blob) if len(data) == checkout_size_in(digest))
+                if (data := next(fitting, None)) is not None:
+                    yield digest, data
+
+    def blobs(self, digests: Sequence[str], folder: Path) -> Iterator[tuple[str, bytes]]:
+        asked = "".join(f"{blob_id_in(digest)}\n" for digest in digests).encode()
+        output = git(self.root, f"--git-dir={folder}", "cat-file", "--batch", given=asked)
+        answers = io.BytesIO(output or b"")
+        for digest in digests:
+            match answers.readline().split():
+                case [_, b"blob", size]:
+                    yield digest, answers.read(int(size) + 1)[:-1]
 
     def state(self) -> dict[str, str]:
         """What undo leaves as it is, each under the words that tell the person so."""
         mark = changed_at(self.folder), survey([self.folder / "refs"])
         if mark != self.described[0]:
-            lines = git_text(self.root, "show-ref", "--head").splitlines()
-            refs = {name: commit for commit, name in map(str.split, lines)}
-            head = refs.pop("HEAD", "")
-            branch = git_text(self.root, "symbolic-ref", "-q", "HEAD").strip()
-            state = {f"git's {name.removeprefix('refs/')}": commit for name, commit in refs.items() if name != branch}
-            state[f"git's HEAD, now at commit {head[:7]} on {branch.removeprefix('refs/heads/') or 'no branch'}"] = head
-            state["what is staged in git"] = git_text(self.root, "diff-index", "--cached", "HEAD")
-            self.described = mark, state
+            self.described = mark, self.describe()
         return self.described[1]
+
+    def describe(self) -> dict[str, str]:
+        lines = git_text(self.root, "show-ref", "--head").splitlines()
+        refs = {name: commit for commit, name in map(str.split, lines)}
+        head = refs.pop("HEAD", "")
+        branch = git_text(self.root, "symbolic-ref", "-q", "HEAD").strip()
+        refs.pop(branch, None)
+        state = {f"git's {name.removeprefix('refs/')}": commit for name, commit in refs.items()}
+        place = branch.removeprefix("refs/heads/") or "no branch"
+        state[f"git's HEAD, now at commit {head[:7]} on {place}"] = head
+        state["what is staged in git"] = git_text(self.root, "diff-index", "--cached", "HEAD")
+        return state
 
 
 # --- The store
@@ -2934,10 +3161,15 @@ def holds_large(path: Path, digest: str) -> bool:
     return False
 
 
+def is_large(digest: str | None) -> bool:
+    return bool(digest and digest.startswith(LARGE))
+
+
 def same_version(one: Version, other: Version) -> bool:
-    if one and other and all((version[0] or "").startswith(LARGE) for version in (one, other)):
+    if one and other and is_large(one[0]) and is_large(other[0]):
         return one[1] == other[1] and same_large_file(one[0], other[0])
-    return one == other and not (one and one[0] is None)
+    is_unreadable = one and one[0] is None
+    return one == other and not is_unreadable
 
 
 def share(source: Path, target: Path) -> None:
@@ -3168,6 +3400,24 @@ class Differences:
     folders: set[str] = field(default_factory=set)  # whose rows must be saved
     count: int = 0
 
+    def is_over(self, size: int) -> bool:
+        sizes = (status[1] for stale in self.stale.values() for status in stale.values())
+        return any(total > size for total in itertools.accumulate(sizes))
+
+
+@dataclass
+class Walk:
+    """How far one scan has come."""
+
+    rejudge: bool  # whether to ask again which folders are output
+    enter_all: bool  # as against only those that changed
+    found: Differences = field(default_factory=Differences)
+    visited: set[str] = field(default_factory=set)
+    decided: set[str] = field(default_factory=set)
+
+
+type Listing = dict[str, os.DirEntry[str]]
+
 
 class Snapshots:
     """The workdir's files as last seen, each with a way to get its content back. Nothing here changes a .git."""
@@ -3212,68 +3462,80 @@ class Snapshots:
 
     def load(self, killed_turn: float | None) -> None:
         self.close()
-        self.folders, self.watcher = self.store.load(killed_turn), Watcher(self.workdir)
-        for entries in self.folders.values():  # `LargeFiles` must meet each of its files again
-            entries |= {name: (0, *entry[1:]) for name, entry in entries.items() if (entry[1] or "").startswith(LARGE)}
+        self.folders = self.store.load(killed_turn)
+        self.watcher = Watcher(self.workdir)
+        for entries in self.folders.values():
+            for name, (_, digest, mode) in entries.items():
+                if digest and digest.startswith(LARGE):  # `LargeFiles` must meet it again
+                    entries[name] = (0, digest, mode)
 
     def update(self, kind: str, rejudge: bool) -> Json:
         if not self.repository and (root := repository_root(self.workdir)):
             self.repository = Repository(root, self.workdir)
-        index = self.repository and self.repository.index_signature()
-        first = not self.folders
-        held = in_background(self.repository.exact_files) if first and self.repository else None
+        repository = self.repository
+        index = repository and repository.index_signature()
+        is_first = not self.folders
+        # The first scan is sure to need git's listing, so git makes it meanwhile.
+        early = in_background(repository.exact_files) if is_first and repository else None
         found = self.compare(rejudge)
         if self.too_many:
             self.folders = {}
             self.close()
             return {}
-        sizes = (status[1] for stale in found.stale.values() for status in stale.values())
-        worth_asking = any(total > MB for total in itertools.accumulate(sizes))
-        files = {}
-        if self.repository and kind != "command" and worth_asking:
-            files = held.result() if held else self.repository.exact_files()
-        changes = self.record(found, files, report=kind != "start")
+        indexed: Indexed = {}
+        if repository and kind != "command" and found.is_over(MB):
+            indexed = early.result() if early else repository.exact_files()
+        changes = self.record(found, indexed, report=kind != "start")
         if kind == "command":
             self.copy_from_git(changes)
-        if index != self.checked_index:
-            if self.repository and not first:
-                self.copy_unheld(functools.cache(self.repository.blob_ids))
-            self.checked_index = index
-        save_folders(self.store.database, {folder: self.folders.get(folder, {}) for folder in found.folders})
+        if repository and not is_first and index != self.checked_index:
+            self.copy_unheld(functools.cache(repository.blob_ids))
+        self.checked_index = index
+        rows = {folder: self.folders.get(folder, {}) for folder in found.folders}
+        save_folders(self.store.database, rows)
         return changes
 
     def compare(self, rejudge: bool) -> Differences:
-        """List each folder that may have changed. Git is asked about possible outputs together, at the end."""
+        """List each folder that may have changed. Possible outputs wait, to be judged together."""
         assert self.watcher
-        found, changed = Differences(), self.watcher.changed()
-        starts = [""] if changed is None else changed | (self.suspects if rejudge else set())
-        pending = sorted(starts, reverse=True)  # a folder before what is inside it
+        changed = self.watcher.changed()
+        walking = Walk(rejudge, enter_all=changed is None)
+        starts: Collection[str] = [""]
+        if changed is not None:
+            starts = changed | self.suspects if rejudge else changed
         self.folders.setdefault("", {})
-        visited: set[str] = set()
-        undecided: dict[str, bool] = {}  # and whether each is marked as output
-        decided: set[str] = set()
-        while (pending or undecided) and not self.too_many:
-            if not pending:
-                self.judge(undecided)
-                decided.update(undecided)
-                pending, undecided = sorted(undecided, reverse=True), {}
+        while starts and not self.too_many:
+            undecided = self.visit(starts, walking)
+            self.judge(undecided)
+            walking.decided.update(undecided)
+            starts = undecided
+        return walking.found
+
+    def visit(self, starts: Iterable[str], walking: Walk) -> dict[str, bool]:
+        """Returns the folders that may be output, each with whether it is marked so."""
+        pending = sorted(starts, reverse=True)  # a folder before what is inside it
+        undecided = {}
+        while pending and not self.too_many:
             folder = pending.pop()
-            if folder in visited or folder not in self.folders or (listing := self.listing(folder)) is None:
+            if folder in walking.visited or folder not in self.folders:
+                continue
+            listing = self.listing(folder)
+            if listing is None:
                 continue
             # Within a turn a verdict stands, or a folder's files would seem to come or go with it.
             is_new = not (self.folders[folder] or folder in self.outputs)
-            if folder and folder not in decided and (rejudge or is_new):
+            if folder and folder not in walking.decided and (walking.rejudge or is_new):
                 marked = is_marked_as_output(f"{self.workdir}/{folder}", listing)
                 if marked or folder.split("/")[-2] in OUTPUT_NAMES or folder in self.outputs:
                     undecided[folder] = marked
                     continue
-            visited.add(folder)
-            enter_all = changed is None or folder.startswith(tuple(decided))
-            pending += self.compare_folder(folder, listing, found, enter_all)
-            self.too_many = found.count > MAX_TREE_FILES
-        return found
+            walking.visited.add(folder)
+            enter_all = walking.enter_all or folder.startswith(tuple(walking.decided))
+            pending += self.compare_folder(folder, listing, walking.found, enter_all)
+            self.too_many = walking.found.count > MAX_TREE_FILES
+        return undecided
 
-    def listing(self, folder: str) -> dict[str, os.DirEntry[str]] | None:
+    def listing(self, folder: str) -> Listing | None:
         """None if it cannot be read, which is not the same as empty."""
         assert self.watcher
         self.watcher.add(folder)
@@ -3282,45 +3544,46 @@ class Snapshots:
         return None
 
     def judge(self, suspects: dict[str, bool]) -> None:
-        """A folder is output if it is marked so, or if it has a usual name and git ignores what is made in it."""
+        """Output is what is marked so, or has a usual name and git ignores what is made in it."""
         self.suspects.update(suspects)
         by_repository = collections.defaultdict(list)
         for folder in suspects:
             self.outputs.pop(folder, None)
             by_repository[repository_root(self.workdir / folder)].append(folder)
         for root, folders in by_repository.items():
-            marked = [folder for folder in folders if suspects[folder]]
-            self.outputs |= {folder: set() for folder in marked}
+            outputs = [folder for folder in folders if suspects[folder]]
+            top = f"{self.name_of(root)}/" if root and self.workdir in root.parents else ""
             if root:
-                top = f"{self.name_of(root)}/" if self.workdir in root.parents else ""
                 unmarked = [folder.removeprefix(top) for folder in folders if not suspects[folder]]
-                ignored = [top + folder for folder in singled_out(self.workdir / top, unmarked)]
-                self.outputs |= {folder: set() for folder in ignored}
-                self.note_tracked(top, [name for name in marked + ignored if not name.endswith("__pycache__/")])
+                outputs += [top + folder for folder in singled_out(self.workdir / top, unmarked)]
+            self.outputs |= {folder: set() for folder in outputs}
+            if root:
+                self.note_tracked(top, [name for name in outputs if not name.endswith("__pycache__/")])
 
     def note_tracked(self, top: str, outputs: list[str]) -> None:
-        """What a repository tracks is source, wherever it is. Each path is noted with the folders that lead to it."""
+        """What a repository tracks is source. Each path is noted with the folders that lead to it."""
         for batch in itertools.batched(outputs, 200, strict=False):
             asked = (f"./{folder.removeprefix(top)}" for folder in batch)
-            for name in git_text(self.workdir / top, "--literal-pathspecs", "ls-files", "-z", *asked).split("\0")[:-1]:
+            tracked = git_text(self.workdir / top, "--literal-pathspecs", "ls-files", "-z", *asked)
+            for name in tracked.split("\0")[:-1]:
                 steps = prefixes_of(f"{top}{name}/")
                 for folder in self.outputs.keys() & steps:
                     self.outputs[folder].update(steps)
 
-    def covered(self, folder: str, listing: dict[str, os.DirEntry[str]]) -> dict[str, os.DirEntry[str]]:
+    def covered(self, folder: str, listing: Listing) -> Listing:
         """The part of a listing that undo is for."""
-        if ".git" in listing or self.excluded:
-            listing = {name: e for name, e in listing.items() if name != ".git" and folder + name not in self.excluded}
+        left_out = listing.keys() & {".git"}
+        if self.excluded:
+            left_out |= {name for name in listing if folder + name in self.excluded}
         for output in self.outputs.keys() & prefixes_of(folder):
-            listing = {name: entry for name, entry in listing.items() if f"{folder}{name}/" in self.outputs[output]}
-        return listing
+            left_out |= {name for name in listing if f"{folder}{name}/" not in self.outputs[output]}
+        return {name: listing[name] for name in listing if name not in left_out} if left_out else listing
 
-    def compare_folder(
-        self, folder: str, listing: dict[str, os.DirEntry[str]], found: Differences, enter_all: bool
-    ) -> list[str]:
+    def compare_folder(self, folder: str, listing: Listing, found: Differences, enter_all: bool) -> list[str]:
         """Note what differs in one folder, and return the folders to enter next."""
         self.special[folder] = [name for name in listing if name[0] == "." or name.endswith(SECRET_ENDINGS)]
-        known, covered = self.folders[folder], self.covered(folder, listing)
+        known = self.folders[folder]
+        covered = self.covered(folder, listing)
         stale: dict[str, Status] = {}
         inner = []
         for name, entry in covered.items():
@@ -3363,45 +3626,58 @@ class Snapshots:
             found.gone |= {folder + name: entry for name, entry in entries.items() if gone}
             pending += [f"{folder}{name}/" for name, entry in entries.items() if entry[1] == ""]
 
-    def record(self, found: Differences, files: Mapping[str, tuple[str, ...]], report: bool) -> Json:
+    def record(self, found: Differences, indexed: Indexed, report: bool) -> Json:
         """Give each stale file its version, and return those that differ from before."""
         before = dict(found.gone)
         if report:
             for folder, stale in found.stale.items():
                 before |= {folder + name: self.folders[folder].get(name, ()) for name in stale}
-        unheld = self.adopt(found, files)
-        largest = min(MAX_FILE, largest_kept(status[1] for _, _, status in unheld))
+        unheld = self.adopt(found, indexed)
+        largest = min(MAX_FILE, largest_kept(size for _, _, (_, size, _, _) in unheld))
         for folder, name, status in unheld:
-            old = self.folders[folder].get(name, (0, ""))[1] or ""
-            blob_id = old.split(":")[1] if old.startswith(IN_GIT) else files.get(folder + name, [""])[0]
-            large = status[1] > largest or (old.startswith(LARGE) and holds_large(self.workdir / folder / name, old))
-            version = self.read(self.workdir / folder / name, status[0], large, blob_id)
-            # A file written a moment ago could change again within the same tick of the clock.
-            settled = large or abs(time.time() - status[2] / 1e9) > 2
-            self.folders[folder][name] = (hash(status) if settled else 0, *version)
+            indexed_blob = indexed.get(folder + name, [""])[0]
+            self.folders[folder][name] = self.entry_for(folder, name, status, largest, indexed_blob)
+        return self.changes_since(before)
+
+    def entry_for(self, folder: str, name: str, status: Status, largest: int, blob_id: str) -> Entry:
+        path = self.workdir / folder / name
+        mode, size, modified, _ = status
+        old_digest = self.folders[folder].get(name, (0, ""))[1]
+        large = size > largest or (is_large(old_digest) and holds_large(path, old_digest))
+        version = self.read(path, mode, large, blob_id_in(old_digest) or blob_id)
+        # A file written a moment ago could change again within the same tick of the clock.
+        settled = large or abs(time.time() - modified / 1e9) > 2
+        return (hash(status) if settled else 0, *version)
+
+    def changes_since(self, before: dict[str, Entry]) -> Json:
         changes = {}
-        for path, entry in before.items():
+        for path, old_entry in before.items():
             parent, slash, name = path.rpartition("/")
-            pair = [list(side[1:]) or None for side in (entry, self.folders.get(parent + slash, {}).get(name, ()))]
-            if pair[0] != pair[1] and not (f"{path}/" in self.outputs and not any(map(is_file, pair))):
-                changes[path] = pair
+            new_entry = self.folders.get(parent + slash, {}).get(name, ())
+            old = list(old_entry[1:]) or None
+            new = list(new_entry[1:]) or None
+            is_output_folder = f"{path}/" in self.outputs and not (is_file(old) or is_file(new))
+            if old != new and not is_output_folder:
+                changes[path] = [old, new]
         return changes
 
-    def adopt(self, found: Differences, files: Mapping[str, tuple[str, ...]]) -> list[tuple[str, str, Status]]:
+    def adopt(self, found: Differences, indexed: Indexed) -> list[tuple[str, str, Status]]:
         """Record, unread, the files that are as git last saw them. Returns the others."""
         unheld = []
         # Git cannot vouch for a file that changed within the tick in which it wrote its index.
-        written = self.repository and files and changed_at(self.repository.folder / "index")
-        latest, clock = int(((written or 0) - 1e-6) * 1e9), 2 if WINDOWS else 3
+        written = self.repository and indexed and changed_at(self.repository.folder / "index")
+        latest = int(((written or 0) - 1e-6) * 1e9)
         for folder, stale in found.stale.items():
             entries = self.folders[folder]
             for name, status in stale.items():
-                row, moment = files.get(folder + name), status[clock]
-                if row and moment < latest and row[2] == f"{moment // 10**9}:{moment % 10**9}":
-                    if row[3] == str(status[1]) and status[1] <= MAX_FILE:
-                        entries[name] = (hash(status), f"{IN_GIT}{row[0]}:{row[3]}", status[0] & MODE_BITS)
-                        continue
-                unheld.append((folder, name, status))
+                mode, size, modified, changed = status
+                moment = modified if WINDOWS else changed
+                blob_id, _, its_moment, its_size = indexed.get(folder + name, ("", "", "", ""))
+                is_same = its_moment == f"{moment // 10**9}:{moment % 10**9}" and its_size == str(size)
+                if is_same and moment < latest and size <= MAX_FILE:
+                    entries[name] = (hash(status), in_git(blob_id, size), mode & MODE_BITS)
+                else:
+                    unheld.append((folder, name, status))
         return unheld
 
     def read(self, path: Path, mode: int, large: bool, blob_id: str = "") -> list[Any]:
@@ -3415,25 +3691,28 @@ class Snapshots:
             elif stat.S_ISREG(mode):
                 data = path.read_bytes()
                 held = blob_id and is_checkout_of(blob_id, data)
-                digest = f"{IN_GIT}{blob_id}:{len(data)}" if held else self.store.add(data)
+                digest = in_git(blob_id, len(data)) if held else self.store.add(data)
         return [digest, mode & MODE_BITS]
 
     def look(self, name: str, like: Version = None) -> Version:
         """One file's version now, wherever it is. It is kept in the same way as `like`, so that the two compare."""
         with self.store.transaction(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = (self.workdir / name).lstat()
-            large = status.st_size > MAX_FILE or bool(like and (like[0] or "").startswith(LARGE))
+            large = status.st_size > MAX_FILE or bool(like and is_large(like[0]))
             return self.read(self.workdir / name, status.st_mode, large)
         return None
 
     def copy_from_git(self, changes: Json) -> None:
         """Once a file has changed, a rebase or `git gc` could take its old blob away."""
-        versions = [side for pair in changes.values() for side in pair if side and (side[0] or "").startswith(IN_GIT)]
+        sides = itertools.chain(*changes.values())
+        versions = [side for side in sides if side and blob_id_in(side[0])]
+        if not self.repository:
+            return
         copied: dict[str, str] = {}
-        if self.repository:
-            for folder in filter(None, (self.repository.folder, self.spare_git)):
-                missing = sorted({version[0] for version in versions} - copied.keys())
-                copied |= {digest: self.store.add(data) for digest, data in self.repository.contents(missing, folder)}
+        for folder in filter(None, (self.repository.folder, self.spare_git)):
+            missing = sorted({digest for digest, _ in versions} - copied.keys())
+            for digest, data in self.repository.contents(missing, folder):
+                copied[digest] = self.store.add(data)
         for version in versions:
             version[0] = copied.get(version[0], version[0])
 
@@ -3443,15 +3722,21 @@ class Snapshots:
             changed = {}
             for folder, entries in self.folders.items():
                 for name, (known, digest, mode) in entries.items():
-                    if digest and digest.startswith(IN_GIT) and digest.split(":")[1] not in blob_ids():
-                        entries[name] = (known, *self.read(self.workdir / folder / name, mode, large=False))
+                    blob_id = blob_id_in(digest)
+                    if blob_id and blob_id not in blob_ids():
+                        version = self.read(self.workdir / folder / name, mode, large=False)
+                        entries[name] = (known, *version)
                         changed[folder] = entries
             save_folders(database, changed)
 
     def prune(self, changes: Json) -> None:
         """Spares what the tree and these changes need."""
-        versions = [version for pair in changes.values() for version in pair if version]
-        self.store.prune(lambda: {entry[1] for _, entry in self.entries()} | {version[0] for version in versions})
+
+        def needed() -> set[str]:
+            versions = filter(None, itertools.chain(*changes.values()))
+            return {entry[1] for _, entry in self.entries()} | {digest for digest, _ in versions}
+
+        self.store.prune(needed)
 
     def close(self) -> None:
         if self.watcher:
@@ -3540,7 +3825,9 @@ class SafetyCopy:
     """Watches protected paths that the sandbox cannot enforce, and keeps a copy to offer if a command harms them."""
 
     def __init__(self, workdir: Path, folder: Path, paths: Sequence[Path], history: bool) -> None:
-        self.workdir, self.folder, self.git = workdir, folder, workdir / ".git"
+        self.workdir = workdir
+        self.folder = folder
+        self.git = workdir / ".git"
         repositories = [path for path in paths if path.name == ".git" and not path.is_file()]
         repositories += [config.parent for path in repositories for config in path.glob("modules/*/config")]
         self.watched = [path for path in paths if path not in repositories]
@@ -3608,7 +3895,7 @@ class SafetyCopy:
 
     def set_aside(self) -> Path:
         """Keep the copy for the person, where the next turn will not write over it."""
-        kept = self.folder.with_name(f"{self.folder.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        kept = self.folder.with_name(f"{self.folder.name}-{dated_name()}")
         self.folder.mkdir(parents=True, exist_ok=True)
         return self.folder.rename(kept)
 
@@ -3636,9 +3923,9 @@ def mirror(source: Path, copy: Path) -> None:
     shutil.copy2(source, copy, follow_symlinks=False)
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 8. Workspace
-# ======================================================================================================================
+# ==================================================================================================
 
 # --- What a command would do
 
@@ -3689,19 +3976,27 @@ def program_of(word: str) -> str:
 
 
 def simple_commands(command: str, depth: int = 0) -> Iterator[list[str]]:
-    """The words of each command in a script, also of those inside substitutions, wrappers and `bash -c`."""
+    """The words of each command in a script, also inside substitutions, wrappers and `bash -c`."""
     pending = [parse_bash(command)]
     while pending:
         node = pending.pop()
         pending += reversed(node.named_children)
         if node.type == "file_redirect" and not node.text.startswith(b"<"):
             yield [">", *map(word_of, node.children_by_field_name("destination"))]
-        if node.type == "command" and (name := node.child_by_field_name("name")):
-            words, redirects = node.children_by_field_name("argument"), node.parent.children_by_field_name("redirect")
-            words += [*redirect.children_by_field_name("destination")[1:] for redirect in redirects]
-            if program_of(word_of(name)) in SHELLS and not words:  # a here-document is its script
-                words = [part for redirect in redirects for part in redirect.children if part.type == "heredoc_body"]
-            yield from unwrap([word_of(name), *map(word_of, words)], depth)
+        if node.type == "command" and node.child_by_field_name("name"):
+            yield from unwrap(words_in(node), depth)
+
+
+def words_in(command: Any) -> list[str]:
+    name = word_of(command.child_by_field_name("name"))
+    arguments = command.children_by_field_name("argument")
+    redirects = command.parent.children_by_field_name("redirect")
+    for redirect in redirects:  # the grammar gives it the arguments that follow it
+        arguments += redirect.children_by_field_name("destination")[1:]
+    if program_of(name) in SHELLS and not arguments:  # a here-document is its script
+        parts = (*redirect.children for redirect in redirects)
+        arguments = [part for part in parts if part.type == "heredoc_body"]
+    return [name, *map(word_of, arguments)]
 
 
 def unwrap(words: list[str], depth: int) -> Iterator[list[str]]:
@@ -3741,15 +4036,18 @@ def danger_of(words: list[str]) -> str:
 
 
 def rule_for(command: str) -> str:
-    """The program and subcommand that an approval may remember. A chained or open-ended command has none."""
+    """The program and subcommand that an approval may remember. An open-ended command has none."""
     tree = str(parse_bash(command))
-    plain = r"\(program \(command name: \(command_name \(word\)\)( argument: [()\w ]+)*\)\)"
-    if not re.fullmatch(plain, tree) or re.search("substitution|expansion", tree) or command.rstrip().endswith("&"):
+    one_command = r"\(program \(command name: \(command_name \(word\)\)( argument: [()\w ]+)*\)\)"
+    is_open_ended = re.search("substitution|expansion", tree) or command.rstrip().endswith("&")
+    if is_open_ended or not re.fullmatch(one_command, tree):
         return ""
-    if WINDOWS and re.search(r"[&|<>^%\n]", command):  # cmd.exe honours these inside what bash takes for quotes
+    if WINDOWS and re.search(r"[&|<>^%\n]", command):  # cmd.exe honours these inside bash's quotes
         return ""
-    found = re.match(r"\s*([\w.-]+(?: -m \w+)? [a-z][a-z-]*)(\s|$)", command)
-    return found[1] if found and found[1].split()[0] not in SHELLS | WRAPPERS | WINDOWS_SHELLS | {"sudo"} else ""
+    found = re.match(r"\s*(([\w.-]+)(?: -m \w+)? [a-z][a-z-]*)(\s|$)", command)
+    if not found or found[2] in SHELLS | WRAPPERS | WINDOWS_SHELLS | {"sudo"}:
+        return ""
+    return found[1]
 
 
 # --- A turn's changes
@@ -3792,8 +4090,11 @@ class TurnChanges:
     def __init__(
         self, snapshots: Snapshots, emit: Emit, on_start: Callable[[], None], on_new_secrets: Callable[[], None]
     ) -> None:
-        self.snapshots, self.store, self.emit = snapshots, snapshots.store, emit
-        self.on_start, self.on_new_secrets = on_start, on_new_secrets
+        self.snapshots = snapshots
+        self.store = snapshots.store
+        self.emit = emit
+        self.on_start = on_start
+        self.on_new_secrets = on_new_secrets
         self.id, self.record = 0.0, Record()
         self.ready: Future[None] | None = None  # the snapshot at the turn's start
         self.needed = threading.Event()
@@ -3813,7 +4114,8 @@ class TurnChanges:
     def begin(self, turn_id: float) -> None:
         """Take the snapshot while the model thinks. Tools wait for it."""
         self.id = turn_id
-        earlier, self.needed = self.ready, (needed := threading.Event())
+        earlier = self.ready
+        self.needed = needed = threading.Event()
 
         def prepare() -> None:
             needed.wait(0.01)  # the request goes out first
@@ -3987,14 +4289,17 @@ class TurnChanges:
         if self.wrote:
             try:
                 self.catch_up()
-                before, after = self.lasting, self.lasting_state()
+                before = self.lasting
+                after = self.lasting_state()
                 self.record.left |= {words: "" for words in after if after[words] != before.get(words, "")}
                 gone = (words for words in before.keys() - after.keys() if "git's HEAD" not in words)
                 self.record.left |= {f"the removal of {words}": "" for words in gone}
                 self.finish()
             except Exception as error:
                 self.emit(Notice(f"This turn's changes may not be undoable: {cause(error)}.", True))
-        record, self.record, self.wrote = self.record, Record(), False
+        record = self.record
+        self.record = Record()
+        self.wrote = False
         return record
 
     def finish(self) -> None:
@@ -4007,17 +4312,22 @@ class TurnChanges:
             database.execute("DELETE FROM earlier WHERE turn NOT IN (SELECT id FROM turns)")
 
     def recover(self, turn_id: float, spans: list[tuple[float, float]]) -> Record:
-        """The record of a turn that was killed. `spans` are its tools' times, for a store that has no row for it."""
+        """The record of a killed turn. `spans` are its tools' times, for a store with no row for it."""
+        query = "SELECT record, began, alive FROM turns WHERE id = ?"
         with self.store.transaction() as database:
-            row = database.execute("SELECT record, began, alive FROM turns WHERE id = ?", [turn_id]).fetchone()
-        self.id, self.record = turn_id, Record(**json.loads(row[0])) if row else Record()
+            row = database.execute(query, [turn_id]).fetchone()
+        self.id = turn_id
+        self.record = Record()
         if row:
-            spans = [(row[1], row[2] + 2 * PULSE_SECONDS)] if row[1] else []
+            record, command_began, last_alive = row
+            self.record = Record(**json.loads(record))
+            spans = [(command_began, last_alive + 2 * PULSE_SECONDS)] if command_began else []
         found = self.snapshots.scan("command", turn_id if row else VERSION_1_TURN) if spans else {}
         for name, pair in self.without_others(found, turn_id).items():
-            moment = changed_at(self.snapshots.workdir / name)
-            lengths = [end - start for start, end in spans if moment and start - CLOCK_SLACK <= moment <= end]
-            if lengths or not moment or (row and moment < spans[0][0]):  # a deletion has no time, nor what was moved
+            moment = changed_at(self.snapshots.workdir / name) or 0
+            lengths = [end - start for start, end in spans if start - CLOCK_SLACK <= moment <= end]
+            is_undated = not moment or (row and moment < spans[0][0])  # deleted, or moved here
+            if lengths or is_undated:
                 self.record.add({name: pair}, sure=min(lengths, default=math.inf) < SURE_SECONDS)
             elif moment > turn_id:
                 self.record.leave({name: pair}, "changed while no tool was running")
@@ -4098,8 +4408,10 @@ class Shells:
     """Chooses the sandbox, and runs commands in one lasting shell for each kind of access."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.workspace, self.settings = workspace, workspace.settings
+        self.workspace = workspace
+        self.settings = workspace.settings
         self.running: dict[Access, Shell] = {}
+        self.under_way: set[Job] = set()
         self.sandbox_faults: dict[str, str] = {}  # why each one that was tried does not work
         self.choosing = in_background(self.choose_sandbox)
 
@@ -4134,7 +4446,8 @@ class Shells:
 
     def confinement(self, access: Access) -> Confinement:
         space = self.workspace
-        protected, hidden = space.enforced, tuple(dict.fromkeys([*space.private, *space.hidden]))
+        protected = space.enforced
+        hidden = tuple(dict.fromkeys([*space.private, *space.hidden]))
         identities = tuple(os.stat(path).st_ino for path in (*protected, *hidden) if os.access(path, os.F_OK))
         network = access == "network" or self.settings.flags.allow_network
         return Confinement(
@@ -4179,12 +4492,15 @@ class Shells:
         try:
             with uninterrupted():
                 job = shell.start(command, spill)
+                self.under_way.add(job)
             status = self.follow(job, shell, seconds)
         except KeyboardInterrupt:
             if not job:
                 raise
             job.kill()
             raise KeyboardInterrupt(self.report(job.output, 0.05, tokens)) from None
+        finally:
+            self.under_way -= {job}
         if status is None:
             job.kill()
             status = None if shell.alive else KILLED
@@ -4222,6 +4538,10 @@ class Shells:
             with contextlib.suppress(OSError):
                 old.unlink()
         return f"{text}\n[{note}]"
+
+    def end_commands(self) -> None:
+        for job in list(self.under_way):
+            job.kill()
 
     def close_all(self) -> None:
         while self.running:
@@ -4337,7 +4657,8 @@ class Workspace:
         finally:
             with uninterrupted():
                 self.shells.close_all()
-                self.read_only, self.shells.running = before, usual
+                self.read_only = before
+                self.shells.running = usual
 
     def secret_files_beyond(self) -> Iterator[Path]:
         """Those in the rest of the repository and in build folders, which no snapshot visits. Each is searched once."""
@@ -4437,7 +4758,8 @@ class Workspace:
     def watch(self) -> None:
         """Take the protected paths as they are now to be what the person wants."""
         self.find_protected()
-        sandbox, python = self.shells.sandbox, Path(sys.prefix).resolve()
+        sandbox = self.shells.sandbox
+        python = Path(sys.prefix).resolve()
         paths = [path for path in self.protected if path.is_relative_to(self.workdir) and path != python]
         if sandbox != "landlock":  # the others enforce whatever exists
             paths = [path for path in paths if path.is_symlink() or not path.exists()]
@@ -4480,22 +4802,26 @@ class Workspace:
         raise Stop("failed", f"A command changed protected files or git history: {listed}. {fate}.")
 
     def undo(self, record: Record) -> Undone:
-        """Take back a turn's changes. The person is asked, once, about those that may be their own."""
-        changes, left = dict(record.changes), dict(record.left)
-        doubtful = {name: version for name, version in record.doubtful.items() if version != changes[name][0]}
-        files = [name for name in sorted(doubtful) if any(map(is_file, changes[name]))]
-        files = [name for name in files if same_version(self.snapshots.look(name, changes[name][1]), changes[name][1])]
+        """Take back a turn's changes. The person is asked, once, about those that may be theirs."""
+        changes = dict(record.changes)
+        left = dict(record.left)
+        doubtful = {name: last for name, last in record.doubtful.items() if last != changes[name][0]}
+        files = [name for name in sorted(doubtful) if self.would_take_back(name, *changes[name])]
         if files and not self.may_take([change_title(name, *changes[name]) for name in files]):
-            changes |= {name: [version, changes[name][1]] for name, version in doubtful.items()}
+            changes |= {name: [last, changes[name][1]] for name, last in doubtful.items()}
             left |= dict.fromkeys(files, "as you chose")
         kept = self.settings.data_folder / "undone"
         kept.mkdir(mode=0o700, exist_ok=True)
         for old in list(kept.iterdir()):
             remove_if_old(old, [old])
-        undone = restore(self.snapshots, changes, kept / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        undone = restore(self.snapshots, changes, kept / dated_name())
         undone.skipped += [f"{name} ({reason})" if reason else name for name, reason in left.items()]
         self.seen.clear()
         return undone
+
+    def would_take_back(self, name: str, before: Version, after: Version) -> bool:
+        is_about_a_file = is_file(before) or is_file(after)
+        return is_about_a_file and same_version(self.snapshots.look(name, after), after)
 
     def may_take(self, titles: list[str]) -> bool:
         more = [f"and {len(titles) - 100:,} more (/diff shows them)"] if len(titles) > 100 else []
@@ -4602,7 +4928,7 @@ def lost_in_workdir(workspace: Workspace, prefixes: tuple[str, ...]) -> str:
     below = ((name, entry[1]) for name, entry in snapshots.entries() if f"{name}/".startswith(prefixes))
     digests = {name: digest for name, digest in below if digest != ""}  # a folder's is empty
     unreadable = None in digests.values()
-    large = [name for name, digest in digests.items() if digest and digest.startswith(LARGE)]
+    large = [name for name, digest in digests.items() if is_large(digest)]
     unkept = (workspace.workdir / name for name in large if not snapshots.store.large.has(digests[name]))
     if (prefixes and snapshots.too_many) or unreadable or not workspace.turn.protect(unkept):
         return "deletes files that undo does not cover"
@@ -4744,9 +5070,9 @@ def run_command(workspace: Workspace, command: str, timeout: float, access: Acce
     return text
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 9. Conversation
-# ======================================================================================================================
+# ==================================================================================================
 
 LOG_VERSION = 1
 NOT_RUN = "Not run: the turn ended before this call."
@@ -4847,17 +5173,20 @@ class Conversation:
 
     def rewind(self, event: Undone) -> None:
         if event.redo:
-            self.turns.append(turn := self.undone.pop())
-            self.rewrite(turn.after)
-        else:
-            self.undone.append(turn := self.turns.pop())
-            turn.after = self.messages
-            self.set_aside = event.kept or self.set_aside
-            turn.taken_back = event.changes or {name: turn.record.changes[name][::-1] for name in turn.record.changes}
-            self.rewrite(turn.messages[: turn.length])
+            self.turns.append(self.undone.pop())
+            self.rewrite(self.turns[-1].after)
+            return
+        turn = self.turns.pop()
+        self.undone.append(turn)
+        turn.after = self.messages
+        reversed_changes = {name: pair[::-1] for name, pair in turn.record.changes.items()}
+        turn.taken_back = event.changes or reversed_changes  # which a version 1 log lacks
+        self.set_aside = event.kept or self.set_aside
+        self.rewrite(turn.messages[: turn.length])
 
     def rewrite(self, messages: list[Message]) -> None:
-        self.messages, self.tokens = messages, self.estimate(messages)
+        self.messages = messages
+        self.tokens = self.estimate(messages)
 
     def estimate(self, messages: Iterable[Message]) -> int:
         prefix = f"{self.started.system}{self.started.tools}" if self.started else ""
@@ -4953,28 +5282,32 @@ SUMMARY_PROMPT = (
     "marking each request done or open; decisions; files changed; and exact names, values and errors still needed. "
     "Use at most {words} words. Reply with the summary alone."
 )
+USERS_SHARE = 8
+
+
+def outline_entry(message: Message) -> tuple[int, str]:
+    """Its share of the room, and its text."""
+    if isinstance(message, UserMessage):
+        return USERS_SHARE, f"User: {message.text}"
+    if isinstance(message, ToolResult):
+        return 1, f"Result: {message.text}"
+    words = ["Assistant:" if message.calls else "Assistant, finishing:", message.text]
+    for call in message.calls:
+        words.append(f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})")
+    return 2, " ".join(words)
 
 
 def outline(messages: Sequence[Message], tokens: int) -> str:
     """A transcript shrunk to fit, with no model. The person's words get the most room."""
-    entries = []  # each with its share of the room
-    for message in messages:
-        if isinstance(message, Reply):
-            calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.calls)
-            speaker = "Assistant:" if message.calls else "Assistant, finishing:"
-            entries.append((2, " ".join([speaker, message.text, *calls])))
-        elif isinstance(message, ToolResult):
-            entries.append((1, f"Result: {message.text}"))
-        else:
-            entries.append((8, f"User: {message.text}"))
+    entries = list(map(outline_entry, messages))
     for room in (8000, 2000, 600, 200, 80):
-        text = "\n".join(clip(entry, room * weight) for weight, entry in entries)
+        text = "\n".join(clip(entry, room * share) for share, entry in entries)
         if estimate_tokens(text) <= tokens:
             return text
-    said = "\n".join(clip(entry, 600) for weight, entry in entries if weight == 8)
+    said = "\n".join(clip(entry, 600) for share, entry in entries if share == USERS_SHARE)
     said = clip(said, characters_within(said, tokens // 2))
-    latest = text[-characters_within(text[-4 * tokens :], tokens - estimate_tokens(said)) - 1 :]
-    return f"{said}\n[... steps left out; the latest were ...]\n{latest}"
+    room = characters_within(text[-4 * tokens :], tokens - estimate_tokens(said))
+    return f"{said}\n[... steps left out; the latest were ...]\n{text[-room - 1 :]}"
 
 
 def tail_length(messages: Sequence[Message], tokens: int) -> int:
@@ -4987,22 +5320,37 @@ def tail_length(messages: Sequence[Message], tokens: int) -> int:
     return kept
 
 
-def compaction(conversation: Conversation, window: int, summarise: Callable[[str, int], str]) -> Compacted | None:
-    """Replace the older history with a summary. None if that would not make the request smaller."""
-    messages, before = conversation.messages, conversation.estimate(conversation.messages)
+def latest_request(conversation: Conversation, tail: Sequence[Message]) -> str:
+    """The person's latest words, as far as the tail does not hold them, to follow a summary."""
     request = conversation.turns[-1].request if conversation.turns else []
-    fixed = conversation.estimate(map(UserMessage, request))
-    room = max(min(before, window * 3 // 4) * 45 // 100 - fixed - 60, 200)
+    held = {message.text for message in tail if isinstance(message, UserMessage)}
+    words = "\n\n".join(text for text in request if text not in held)
+    state = "is still open; carry on with it" if conversation.in_turn else "was"
+    heading = f"[Earlier requests are finished. The latest request, word for word, {state}:]"
+    return f"\n\n{heading}\n{words}" if words else ""
+
+
+def compaction(
+    conversation: Conversation,
+    window: int,
+    summarise: Callable[[str, int], str],
+) -> Compacted | None:
+    """Replace the older history with a summary. None if that would not make the request smaller."""
+    messages = conversation.messages
+    before = conversation.estimate(messages)
+    request = conversation.turns[-1].request if conversation.turns else []
+    fixed = conversation.estimate(map(UserMessage, request))  # with the system prompt and tools
+    aim = min(before, window * 3 // 4) * 45 // 100
+    room = max(aim - fixed - 60, 200)  # half for the latest messages, and half for the summary
     kept = tail_length(messages, room // 2)
-    older, budget = messages[: len(messages) - kept], min(room // 2, 4000)
+    older = messages[: len(messages) - kept]
     if not older or fixed > before * 0.9:
         return None
+    budget = min(room // 2, 4000)
     summary = summarise(outline(older, min(window // 2, 60_000)), budget) or outline(older, budget)
-    summary = f"[Summary of the conversation so far]\n{clip(summary, characters_within(summary, budget))}"
-    recent = {message.text for message in messages[len(older) :] if isinstance(message, UserMessage)}
-    if words := "\n\n".join(text for text in request if text not in recent):
-        state = "is still open; carry on with it" if conversation.in_turn else "was"
-        summary += f"\n\n[Earlier requests are finished. The latest request, word for word, {state}:]\n{words}"
+    summary = clip(summary, characters_within(summary, budget))
+    summary = f"[Summary of the conversation so far]\n{summary}"
+    summary += latest_request(conversation, messages[len(older) :])
     after = conversation.estimate(conversation.after_compaction(summary, kept))
     return Compacted(summary, kept, before, after) if after < before * 0.9 else None
 
@@ -5026,13 +5374,15 @@ class DuplicateGuard:
     def run(self, call: Call, runner: Callable[[Call], ToolResult]) -> ToolResult:
         mark = json.dumps([call.name, call.arguments, call.problem], sort_keys=True)
         if self.steps and self.steps[-1][0] == mark:
-            self.repeats, self.warned = self.repeats + 1, True
+            self.repeats = self.repeats + 1
+            self.warned = True
             text = DUPLICATE.format(what="it is the same as your last call, so it was not run")
             return ToolResult(call.id, call.name, f"{text}\n{call.problem}".strip(), True, refused=True)
         result, self.repeats = runner(call), 0
         self.steps = [*self.steps[-3 * LONGEST_CYCLE :], (mark, result.text)]
         if self.cycles(2):
-            warning, self.warned = DUPLICATE.format(what="your last calls repeat with unchanged results"), True
+            warning = DUPLICATE.format(what="your last calls repeat with unchanged results")
+            self.warned = True
             return replace(result, text=f"{result.text}\n\n{warning}")
         return result
 
@@ -5045,9 +5395,9 @@ class DuplicateGuard:
             raise Stop("stuck", "Stuck: the model kept repeating the same calls with unchanged results.")
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 10. Files
-# ======================================================================================================================
+# ==================================================================================================
 
 # --- Reading
 
@@ -5278,17 +5628,21 @@ class TextFile:
 
     def spliced(self, spans: list[Span]) -> TextFile:
         """The file with some spans of text replaced. The other bytes are copied, never encoded again."""
-        pieces, texts, encode = [], [], functools.cache(self.encode)
+        pieces = []
+        texts = []
+        encode = functools.cache(self.encode)
         position = offset = 0  # in the text, and in the bytes
         ending, line_end = "", -1
         for start, end, new in spans:
             if start > line_end:
                 ending, line_end = self.ending_at(start)
-            kept, added = self.text[position:start], new.replace("\n", ending)
+            kept = self.text[position:start]
+            added = new.replace("\n", ending)
             kept_end = offset + len(kept.encode(self.codec, self.errors))
             pieces += [self.data[offset:kept_end], encode(added)]
             texts += [kept, added]
-            position, offset = end, kept_end + len(self.text[start:end].encode(self.codec, self.errors))
+            position = end
+            offset = kept_end + len(self.text[start:end].encode(self.codec, self.errors))
         changed = TextFile(b"".join([*pieces, self.data[offset:]]), self.codec)
         wanted = "".join([*texts, self.text[position:]])
         with contextlib.suppress(ToolError):
@@ -5376,9 +5730,12 @@ def hunk_lines(before: list[str], after: list[str], skipped: int, limit: int) ->
             hunks.append([])
         hunks[-1].append((old, new))
     for hunk in hunks:
-        (first_old, first_new), (last_old, last_new) = hunk[0], hunk[-1]
-        position, end = max(first_old.start - 2, 0), min(last_old.stop + 2, len(before))
-        new_start, new_end = first_new.start - first_old.start + position, last_new.stop - last_old.stop + end
+        (first_old, first_new) = hunk[0]
+        (last_old, last_new) = hunk[-1]
+        position = max(first_old.start - 2, 0)
+        end = min(last_old.stop + 2, len(before))
+        new_start = first_new.start - first_old.start + position
+        new_end = last_new.stop - last_old.stop + end
         yield f"@@ -{numbers(position, end - position)} +{numbers(new_start, new_end - new_start)} @@"
         for old, new in hunk:
             yield from (f" {line}" for line in before[position : old.start])
@@ -5388,21 +5745,32 @@ def hunk_lines(before: list[str], after: list[str], skipped: int, limit: int) ->
         yield from (f" {line}" for line in before[position:end])
 
 
+def shared_length(old: str, new: str, from_end: bool) -> int:
+    """How much of that end both surely have, found a block at a time, less room for context."""
+    block = 4096
+    length = 0
+    while length + 2 * block < min(len(old), len(new)):
+        part = slice(-length - block, -length or None) if from_end else slice(length, length + block)
+        if old[part] != new[part]:
+            break
+        length += block
+    return max(length - 500, 0)
+
+
 def diff_of(old: str, new: str, limit: int = 400) -> str:
     """A unified diff whose cost follows the change, not the file."""
+    start = old.rfind("\n", 0, shared_length(old, new, from_end=False)) + 1
+    skipped = old.count("\n", 0, start)
+    old = old[start:]
+    new = new[start:]
+    line_end = old.find("\n", len(old) - shared_length(old, new, from_end=True))
+    same_end = len(old) - line_end - 1 if line_end >= 0 else 0
 
-    def shared(same: Callable[[int, int], bool]) -> int:
-        steps = range(0, min(len(old), len(new)) - 4096, 4096)
-        return next((n for n in steps if not same(n, n + 4096)), steps[-1] if steps else 0)
+    def lines_of(text: str) -> list[str]:
+        part = text[: len(text) - same_end]
+        return part.removesuffix("\n").split("\n") if part else []
 
-    start = old.rfind("\n", 0, max(shared(lambda a, b: old[a:b] == new[a:b]) - 500, 0)) + 1
-    skipped, old, new = old.count("\n", 0, start), old[start:], new[start:]
-    end = max(shared(lambda a, b: old[len(old) - b : len(old) - a] == new[len(new) - b : len(new) - a]) - 500, 0)
-    if end:  # the last line is shown whole
-        end = len(old) - old.find("\n", len(old) - end) - 1 if "\n" in old[-end:] else 0
-    parts = (text[: len(text) - end] for text in (old, new))
-    before, after = (part.removesuffix("\n").split("\n") if part else [] for part in parts)
-    lines = itertools.islice(hunk_lines(before, after, skipped, limit), limit)
+    lines = itertools.islice(hunk_lines(lines_of(old), lines_of(new), skipped, limit), limit)
     return "\n".join(clip(line.rstrip("\r"), 2000) for line in lines)
 
 
@@ -5443,7 +5811,8 @@ def exact_matches(text: str, old: str, new: str) -> Iterator[Span]:
     end = folded_end = 0
     for place in places_of(old.replace("\r", "\n"), text.replace("\r\n", "\n").replace("\r", "\n")):
         start = advance(end, place - folded_end)
-        end, folded_end = advance(start, len(old)), place + len(old)
+        end = advance(start, len(old))
+        folded_end = place + len(old)
         yield start, end, new
 
 
@@ -5452,91 +5821,139 @@ def loosened(lines: list[str]) -> str:
     return re.sub('["‘’“”]', "'", "\n".join(line.lstrip(" \t").rstrip(" \t\r") for line in lines))
 
 
+class LooseText:
+    """A text as `loosened` has it, with the way back to its real positions."""
+
+    def __init__(self, text: str) -> None:
+        self.lines = text.removeprefix("\ufeff").split("\n")
+        self.loose = loosened(self.lines)
+        self.mark = int(text.startswith("\ufeff"))
+        self.indent = functools.cache(lambda number: indent_of(self.lines[number]))
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        return list(itertools.accumulate((len(line) + 1 for line in self.lines), initial=self.mark))
+
+    @functools.cached_property
+    def loose_starts(self) -> list[int]:
+        return [0, *(place + 1 for place in places_of("\n", self.loose))]
+
+    def line_at(self, place: int) -> int:
+        return bisect.bisect(self.loose_starts, place) - 1
+
+    def real_place(self, place: int) -> int:
+        number = self.line_at(place)
+        return self.starts[number] + len(self.indent(number)) + place - self.loose_starts[number]
+
+    def ends_line(self, place: int) -> bool:
+        return self.loose[place : place + 1] in ("", "\n")
+
+
+class LooseEdit:
+    """An edit without the blank space around it, and what that space asks of a match."""
+
+    def __init__(self, old: str, new: str) -> None:
+        leading = old[: len(old) - len(old.lstrip())]
+        empty_lines = leading[: leading.rfind("\n") + 1]
+        trailing = old[len(old.rstrip()) :]
+        self.opens_line = bool(empty_lines or indent_of(old))
+        self.ends_line = bool(trailing)
+        self.new = new.removeprefix(empty_lines)
+        self.takes_line_break = "\n" in trailing and not self.new.endswith(trailing)
+        if not self.takes_line_break:
+            self.new = self.new.removesuffix(trailing)
+        self.lines = old.removeprefix(empty_lines).rstrip().split("\n")
+        self.loose = loosened(self.lines)
+
+
 def loose_matches(text: str, old: str, new: str) -> Iterator[Span]:
-    """Matches that differ only in indentation, trailing spaces or quote style, with the new text indented to fit."""
+    """Those that differ only in indentation, trailing spaces or quotes. The new text is fitted."""
     if not old.strip():
         return
-    empty_lines = old[: old.rfind("\n", 0, len(old) - len(old.lstrip())) + 1]
-    old, new = old.removeprefix(empty_lines), new.removeprefix(empty_lines)
-    opens_line = bool(empty_lines or indent_of(old))
-    trailing = old[len(old.rstrip()) :]
-    takes_line_break = "\n" in trailing and not new.endswith(trailing)
-    if not takes_line_break:
-        new = new.removesuffix(trailing)
-    given = old.rstrip().split("\n")
-    lines = text.removeprefix("\ufeff").split("\n")
-    body, loose_text = loosened(given), loosened(lines)
-    if body not in loose_text:
-        return
-    starts = list(itertools.accumulate((len(line) + 1 for line in lines), initial=int(text.startswith("\ufeff"))))
-    loose_starts = [0, *(place + 1 for place in places_of("\n", loose_text))]
-    indent = functools.cache(lambda number: indent_of(lines[number]))
-
-    def real_place(place: int, number: int) -> int:
-        return starts[number] + len(indent(number)) + place - loose_starts[number]
-
-    line_break = "\n" if opens_line else ""
-    for found in places_of(line_break + body, line_break + loose_text):
-        first = bisect.bisect(loose_starts, found) - 1
-        last = first + len(given) - 1
-        if trailing and loose_text[found + len(body) : found + len(body) + 1] not in ("", "\n"):
+    file = LooseText(text)
+    edit = LooseEdit(old, new)
+    line_break = "\n" if edit.opens_line else ""
+    for found in places_of(line_break + edit.loose, line_break + file.loose):
+        found_end = found + len(edit.loose)
+        if edit.ends_line and not file.ends_line(found_end):
             continue
-        pairs = [(indent_of(line), indent(first + index)) for index, line in enumerate(given) if line.strip()]
-        from_first_word = not pairs[0][0] and pairs[1:] and all(typed == real for typed, real in pairs[1:])
-        with_indent = found == loose_starts[first] and not from_first_word
-        if (fitted := fit_indents(new, pairs, with_indent)) is not None:
-            start = starts[first] if with_indent else real_place(found, first)
-            end = min(starts[last + 1], len(text)) if takes_line_break else real_place(found + len(body), last)
-            yield start, end, fitted
+        first = file.line_at(found)
+        filled = [(number, line) for number, line in enumerate(edit.lines, first) if line.strip()]
+        pairs = [(indent_of(line), file.indent(number)) for number, line in filled]
+        # A model often copies from a line's first word on, and the other lines exactly.
+        rest_is_exact = len(pairs) > 1 and all(typed == real for typed, real in pairs[1:])
+        from_first_word = not pairs[0][0] and rest_is_exact
+        with_indent = found == file.loose_starts[first] and not from_first_word
+        fitted = fit_indents(edit.new, pairs, with_indent)
+        if fitted is None:
+            continue
+        start = file.starts[first] if with_indent else file.real_place(found)
+        end = file.real_place(found_end)
+        if edit.takes_line_break:
+            end = min(file.starts[first + len(edit.lines)], len(text))
+        yield start, end, fitted
 
 
 def fit_indents(new: str, pairs: list[tuple[str, str]], first_line_too: bool) -> str | None:
-    """The new text in the file's indentation. None if the pairs of typed and real indents contradict each other."""
+    """The new text in the file's indentation. None if the pairs of typed and real indents clash."""
     pairs = pairs if first_line_too else pairs[1:]
     indents = dict(pairs)
     if any(indents[typed] != real for typed, real in pairs):
         return None
     first, *rest = new.split("\n")
-    return "\n".join(
-        [reindent(first, indents) if first_line_too else first, *(reindent(line, indents) for line in rest)]
-    )
+    if first_line_too:
+        first = reindent(first, indents)
+    return "\n".join([first, *(reindent(line, indents) for line in rest)])
 
 
 def reindent(line: str, indents: dict[str, str]) -> str:
     """Carry a line from the model's indentation over to the file's, given some known pairs."""
     if not line.strip() or not indents:
         return line
-    widths = sorted((len(given.expandtabs(4)), real) for given, real in indents.items())
-    width, tabs = len(indent_of(line).expandtabs(4)), any("\t" in real for real in indents.values())
-    (low, shallow), (high, deep) = widths[0], widths[-1]
-    known, real = min(widths, key=lambda pair: abs(pair[0] - width))
+    pairs = sorted((len(typed.expandtabs(4)), real) for typed, real in indents.items())
+    width = len(indent_of(line).expandtabs(4))
+    nearest_width, nearest = min(pairs, key=lambda pair: abs(pair[0] - width))
+    least_width, shallowest = pairs[0]
+    most_width, deepest = pairs[-1]
+    has_tabs = any("\t" in real for real in indents.values())
     scale = 1.0  # the file's characters for each of the model's columns
-    if high > low:
-        scale = (len(deep) - len(shallow)) / (high - low)
-    elif tabs:
-        scale = len(real) / known if known else 0.25
-    return ("\t" if tabs else " ") * max(len(real) + round((width - known) * scale), 0) + line.lstrip(" \t")
+    if most_width > least_width:
+        scale = (len(deepest) - len(shallowest)) / (most_width - least_width)
+    elif has_tabs:
+        scale = len(nearest) / nearest_width if nearest_width else 0.25
+    length = len(nearest) + round((width - nearest_width) * scale)
+    return ("\t" if has_tabs else " ") * length + line.lstrip(" \t")
+
+
+def likeliest_line(text: str, wanted: str) -> int:
+    """Where the line starts that is most like the wanted one, of those that share a long word."""
+    words = sorted(set(re.findall(r"\w+", wanted)), key=len, reverse=True)[:6]
+    hits = (*itertools.islice(places_of(word, text), 300) for word in words)
+    starts = set()
+    for hit in hits:
+        line_start = text.rfind("\n", max(hit - 250, 0), hit) + 1
+        is_deep_in_a_line = not line_start and hit > 250
+        starts.add(hit - 50 if is_deep_in_a_line else line_start)
+    lines: dict[str, int] = {}
+    for start in sorted(starts):
+        lines.setdefault(text[start : start + 300].partition("\n")[0].strip(), start)
+    return lines[close_matches(wanted[:300], lines, cutoff=0)[0]] if lines else 0
 
 
 def nearest_lines(text: str, old: str) -> str:
     if len(text) < 1500:
         return text or "(none: the file is empty, so use write_file)"
     wanted = [line.strip() for line in old.split("\n")]
-    anchor = max(wanted, key=len)
-    words = sorted(set(re.findall(r"\w+", anchor)), key=len, reverse=True)[:6]
-    places = [list(itertools.islice(re.finditer(re.escape(word), text), 300)) for word in words]
-    hits = [match.start() for matches in places for match in matches]
-    starts = {text.rfind("\n", max(hit - 250, 0), hit) + 1 or (hit - 50 if hit > 250 else 0) for hit in hits}
-    candidates = {text[start : start + 300].partition("\n")[0].strip(): start for start in sorted(starts, reverse=True)}
-    position = candidates[close_matches(anchor[:300], candidates, cutoff=0)[0]] if candidates else 0
-    before = text[max(position - 4000, 0) : position].split("\n")[-wanted.index(anchor) - 3 :]
-    after = text[position : position + 4000].split("\n")[: len(wanted) - wanted.index(anchor) + 2]
+    longest = wanted.index(max(wanted, key=len))
+    position = likeliest_line(text, wanted[longest])
+    before = text[max(position - 4000, 0) : position].split("\n")[-longest - 3 :]
+    after = text[position : position + 4000].split("\n")[: len(wanted) - longest + 2]
     return "\n".join(before) + "\n".join(after)
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 11. Tools
-# ======================================================================================================================
+# ==================================================================================================
 
 # --- What can be registered
 
@@ -5666,9 +6083,11 @@ class Registry:
             self.check_free("tool", name, self.tools)
         for name in other.commands:
             self.check_free("command", name, self.commands)
+        if taken := sorted(self.flags.keys() & other.flags.keys()):
+            raise UsageError(f"the flag {taken[0]} is already taken")
         self.tools |= other.tools
         self.commands |= other.commands
-        self.flags = other.flags | self.flags
+        self.flags |= other.flags
         self.included += other.included or [other.source]
         for name, hooks in other.hooks.items():
             self.hooks[name] += hooks
@@ -5857,27 +6276,23 @@ class Context:
 
 
 CALLER = contextvars.ContextVar[Context]("caller")
-CALLS_UNDER_WAY: list[Context] = []  # for a thread that a plug-in starts, which has no CALLER
+EVERY_CONTEXT: list[Context] = []  # each agent's first, for a thread that a plug-in has started
 
 
 @contextlib.contextmanager
 def calling(context: Context) -> Iterator[None]:
-    """Lets a plug-in that takes no context use `safe_path` and `run_bash`."""
-    CALLS_UNDER_WAY.append(context)
-    try:
-        with CALLER.set(context):
-            yield
-    finally:
-        CALLS_UNDER_WAY.remove(context)
+    """Around a plug-in's code. It can then use `safe_path` and `run_bash` without a context."""
+    stdout = contextlib.redirect_stdout(sys.stderr) if on_main_thread() else contextlib.nullcontext()
+    with CALLER.set(context), stdout:  # stdout is for the answer
+        yield
 
 
 def callers_context() -> Context:
     if context := CALLER.get(None):
         return context
-    contexts = list(CALLS_UNDER_WAY)
-    if len({context.workspace for context in contexts}) != 1:
-        raise ToolError("This thread belongs to no one call. Pass it the Context, and use its methods.")
-    return contexts[-1]
+    if len(EVERY_CONTEXT) != 1:
+        raise ToolError("This thread belongs to no one agent. Pass it the Context, and use its methods.")
+    return EVERY_CONTEXT[0]
 
 
 def safe_path(path: str, write: bool = False) -> Path:
@@ -5895,7 +6310,8 @@ def notify(context: Context, name: str, *arguments: object) -> None:
     hooks = context.plug_ins.hooks[name]
     for listening in list(hooks):
         try:
-            listening(context, *arguments)
+            if listening in hooks:  # it may have failed on the notice about another
+                listening(context, *arguments)
         except Exception as error:
             hooks.remove(listening)
             context.notice(cause(error), warning=True)
@@ -5921,8 +6337,7 @@ def limited_by_signal(work: Callable[[], object], seconds: float) -> object:
     try:
         timer.start()
         try:
-            with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer
-                return work()
+            return work()
         finally:
             timer.cancel()
     except KeyboardInterrupt:
@@ -5957,7 +6372,10 @@ def run_in_time(handler: Tool, context: Context, arguments: Json) -> object:
     limited = limited_by_signal if on_main_thread() else limited_by_thread
     try:
         return limited(work, handler.timeout) if handler.timeout else work()
-    except Overdue:
+    except (Overdue, KeyboardInterrupt) as error:
+        context.workspace.shells.end_commands()  # those that it runs on threads of its own
+        if isinstance(error, KeyboardInterrupt):
+            raise
         raise ToolError(f"{handler.name} timed out after {handler.timeout:g} s.") from None
     except Terminated:
         raise
@@ -5974,7 +6392,8 @@ def run_tool(context: Context, call: Call) -> object:
     handler = tools[call.name]
     arguments = handler.bind(call.arguments)
     for before_call in context.plug_ins.hooks["before_call"]:
-        arguments = before_call(context, call.name, arguments) or arguments
+        if (changed := before_call(context, call.name, arguments)) is not None:
+            arguments = changed
     if handler.writes and not handler.guarded:
         context.workspace.check_writable()
     turn = context.workspace.turn
@@ -6196,9 +6615,9 @@ def edit_file(
     return save(file, file.spliced(spans), done)
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 12. Loading plug-ins
-# ======================================================================================================================
+# ==================================================================================================
 
 MAX_PLUG_IN_BYTES = 20 * MB
 LOADING_SHARED = threading.Lock()
@@ -6218,10 +6637,14 @@ def read_plug_in_files(paths: Iterable[Path], warn: Warn) -> dict[Path, bytes]:
     return files
 
 
+def fingerprint(files: dict[Path, bytes]) -> str:
+    digests = [(str(path), digest_of(data)) for path, data in files.items()]
+    return digest_of(repr(digests).encode())
+
+
 def is_trusted(workspace: Workspace, title: str, files: dict[Path, bytes], shown: str = "") -> bool:
     """Whether the person lets exactly this content run. They are asked once in each workdir."""
-    digests = [(str(path), digest_of(data)) for path, data in files.items()]
-    rule = f"trust: {digest_of(repr(digests).encode())}"
+    rule = f"trust: {fingerprint(files)}"
     approvals = workspace.approvals
     if approvals.allowed(rule) or approvals.allowed("project-tools"):
         return True
@@ -6288,9 +6711,13 @@ def trusted_bundled(workspace: Workspace) -> Path | None:
     if files and not is_trusted(workspace, "the plug-ins beside agent.py", files):
         workspace.warn(f"Skipped {BUNDLED}: it is not trusted (see --allow project-tools).")
         return None
-    copy = workspace.scratch / BUNDLED.name
+    copies = workspace.settings.data_folder / "trusted"
+    for old in copies.glob("*"):
+        remove_if_old(old, [old])
+    copy = copies / fingerprint(files) / BUNDLED.name
     for path, data in files.items():
-        write_bytes(copy / path.relative_to(BUNDLED), data)
+        if not (target := copy / path.relative_to(BUNDLED)).exists():
+            write_bytes(target, data)
     return copy
 
 
@@ -6308,7 +6735,7 @@ def load_project(context: Context) -> None:
     if not folder.is_dir():
         return
     sources = sorted(folder.glob("tools/*.py"))
-    others = [*listed(context) for listed in context.plug_ins.hooks["project_files"]]
+    others = [*(listed(context) or ()) for listed in context.plug_ins.hooks["project_files"]]
     listings = [path for path in others if path.parent == folder and path.suffix == ".json"]
     scripts = [path for path in others if path not in listings]
     # Remembered answers depend on this order.
@@ -6324,6 +6751,8 @@ def load_project(context: Context) -> None:
 def load_plug_ins(context: Context) -> None:
     """The bundled ones and the person's own load once in a process, and a project's for each agent."""
     workspace = context.workspace
+    if len(EVERY_CONTEXT) < 2:  # that there are several is all that matters
+        EVERY_CONTEXT.append(context)
     with calling(context):
         with LOADING_SHARED:
             if not SHARED.included:
@@ -6355,9 +6784,9 @@ def tool_specifications(context: Context) -> list[Json]:
     return [handler.specification for handler in tools.values()]
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 13. The prompt
-# ======================================================================================================================
+# ==================================================================================================
 
 RULES = """\
 You are Onefold, a coding agent. Do the user's task yourself by calling tools; never just describe it or print code.
@@ -6462,9 +6891,9 @@ def attachments(context: Context, task: str) -> Iterator[UserMessage]:
     yield from named_files(context, task)
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 14. Agent
-# ======================================================================================================================
+# ==================================================================================================
 
 
 def count_in_words(count: int) -> str:
@@ -6479,7 +6908,8 @@ def cost_in_words(replies: Sequence[Reply]) -> str:
 
 
 def usage_in_words(replies: Sequence[Reply]) -> str:
-    sent, cached = sum(reply.usage.sent for reply in replies), sum(reply.usage.cache_read for reply in replies)
+    sent = sum(reply.usage.sent for reply in replies)
+    cached = sum(reply.usage.cache_read for reply in replies)
     if not sent:
         return "tokens not reported"
     received = count_in_words(sum(reply.usage.output for reply in replies))
@@ -6561,7 +6991,7 @@ class Agent:
         add_expected_tools(context)
         if self.conversation.started:
             return
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        name = dated_name()
         # On another thread, because Ctrl-C in the middle of an import would leave the library broken.
         tools = wait_for(in_background(lambda: tool_specifications(context)))
         system = context.mask(system_prompt(self.workspace))
@@ -6900,7 +7330,9 @@ def close_turn(agent: Agent, ended: TurnEnded, replies: list[Reply], cut_short: 
     if whole := [reply for reply in replies if reply.stop != "interrupted"]:
         ended.summary = f"{usage_in_words(whole)} · {agent.context_in_words()} · {cost_in_words(whole)}"
     record = agent.workspace.turn.end()
-    ended.changes, ended.doubtful, ended.left = record.changes, record.doubtful, record.left
+    ended.changes = record.changes
+    ended.doubtful = record.doubtful
+    ended.left = record.left
     ended.detail = agent.context.mask(ended.detail)
     ended.at = time.time()
     agent.emit(ended)
@@ -6912,7 +7344,13 @@ def run_turn(agent: Agent, text: str) -> TurnEnded:
     assert model
     check_task(agent, model, text)
     agent.cancellation = Cancellation()
-    agent.start()
+    try:
+        with CANCELLATION.set(agent.cancellation):
+            agent.start()
+    except KeyboardInterrupt:
+        if not agent.cancellation.raised:
+            raise
+        return TurnEnded("interrupted", "Interrupted")  # before there was a turn to end
     first_reply = len(agent.conversation.replies)
     cut_short = NOT_RUN
     try:
@@ -6930,38 +7368,45 @@ def run_turn(agent: Agent, text: str) -> TurnEnded:
     return ended
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 15. Listeners
-# ======================================================================================================================
+# ==================================================================================================
 
 type Line = tuple[str, str]  # a style and a text
-SHOWN_RESULT_LINES, SHOWN_DIFF_LINES = 4, 30
+SHOWN_RESULT_LINES = 4
+SHOWN_DIFF_LINES = 30
 
 
 def call_in_words(event: ToolStarted) -> str:
-    main = next((event.arguments[key] for key in ("command", "path", "query", "url") if key in event.arguments), None)
-    shown = str(main) if main is not None else json.dumps(event.arguments, ensure_ascii=False)
+    values = map(event.arguments.get, ("command", "path", "query", "url"))
+    main = next((value for value in values if value is not None), None)
+    shown = json.dumps(event.arguments, ensure_ascii=False) if main is None else str(main)
     return f"{event.name} {one_line(' ↵ '.join(shown.strip().splitlines()), 500)}"
 
 
 def diff_lines(diff: str, limit: int) -> Iterator[Line]:
+    styles = {"+": "green", "-": "red", "@": "cyan"}
     lines = diff.split("\n")
-    yield from (({"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "dim"), f"  {line}") for line in lines[:limit])
+    yield from ((styles.get(line[:1], "dim"), f"  {line}") for line in lines[:limit])
     if len(lines) > limit:
         yield "dim", f"  ... {len(lines) - limit} more lines (/diff shows all)"
 
 
 def result_lines(result: ToolResult) -> Iterator[Line]:
+    lines = result.text.split("\n")
     if result.diff:
         yield from diff_lines(result.diff, SHOWN_DIFF_LINES)
-    lines = [line for line in result.text.split("\n")[1 if result.diff else 0 :] if line.strip()]
+        del lines[0]  # it says only what the diff shows
+    lines = [line for line in lines if line.strip()]
     if result.bulky and len(lines) > 1:
         lines = [f"{len(lines)} lines"]
-    from_end = result.name == "bash"
-    shown = lines[-SHOWN_RESULT_LINES:] if from_end else lines[:SHOWN_RESULT_LINES]
-    more = [f"... {len(lines) - len(shown)} more lines"] if len(lines) > len(shown) else []
+    if len(lines) > SHOWN_RESULT_LINES:
+        more = f"... {len(lines) - SHOWN_RESULT_LINES} more lines"
+        head = [*lines[:SHOWN_RESULT_LINES], more]
+        tail = [more, *lines[-SHOWN_RESULT_LINES:]]
+        lines = tail if result.name == "bash" else head  # a command's outcome is at its end
     style = "red" if result.error else "yellow" if result.diff else "dim"
-    yield from ((style, f"  {line[:400]}") for line in ([*more, *shown] if from_end else [*shown, *more]))
+    yield from ((style, f"  {line[:400]}") for line in lines)
 
 
 def undone_lines(event: Undone) -> Iterator[Line]:
@@ -7060,7 +7505,9 @@ class MarkdownStream:
     def inline(self, source: str) -> Text:
         if not re.search(r"[*_`\[~]", source) or len(source) > 5000:
             return Text(source)
-        text, styles, link = Text(), list[str](), ""
+        text = Text()
+        styles = list[str]()
+        link = ""
         for token in self.parser.parseInline(source)[0].children or ():
             kind = token.type.rpartition("_")[0]
             if token.markup == "__":  # __init__.py is far likelier than bold
@@ -7091,11 +7538,14 @@ class MarkdownStream:
     def render(self, line: str) -> Iterator[RenderableType]:
         fence = re.match(r"\s*+(`{3,}+|~{3,}+)\s*+([^`\s]*+)[^`]*+$", line)
         if not self.fence and line.lstrip().startswith("|") and len(self.table) < 200:
-            self.table, self.blank = [*self.table, line], False
+            self.table = [*self.table, line]
+            self.blank = False
             return
         yield from self.finish_table()
         if fence and (not self.fence or (fence[1].startswith(self.fence) and not fence[2])):
-            self.fence, self.language, self.code = "" if self.fence else fence[1], fence[2].lower(), []
+            self.fence = "" if self.fence else fence[1]
+            self.language = fence[2].lower()
+            self.code = []
             yield Text(line, "dim")
         elif self.fence:
             yield self.highlighted(line)
@@ -7182,22 +7632,37 @@ class Terminal:
                 self.console.print(Group(*lines))
 
     def begin(self, activity: str, until: float = 0) -> None:
-        self.activity, self.since, self.until = activity, time.time(), until
+        self.activity = activity
+        self.since = time.time()
+        self.until = until
         self.tail = ""  # a command's latest output
         self.received = 0  # characters of a call's arguments
 
-    def live_lines(self) -> RenderableType:
-        now, height = time.time(), max(min(self.console.height - 6, 6), 1)
-        arriving = "\n".join([*self.markdown.table[-2:], "".join(self.unfinished[-800:])[-1500:]]).strip("\n")
-        style = "dim italic" if self.kind == "thinking" else ""
-        wrapped = Text(inert(arriving), style).wrap(self.console, self.console.width - 1)
-        clock = f"{math.ceil(self.until - now)} s left" if self.until > now else f"{now - self.since:.0f} s"
+    def activity_line(self) -> str:
+        now = time.time()
         spinner = SPINNER[int(now * 10) % len(SPINNER)]
+        activity = one_line(self.activity, max(self.console.width - 32, 20))
+        clock = f"{now - self.since:.0f} s"
+        if self.until > now:
+            clock = f"{math.ceil(self.until - now)} s left"
         size = f", {count_in_words(self.received)} characters" if self.received else ""
-        lines = [("cyan", f"{spinner} {one_line(self.activity, max(self.console.width - 32, 20))} ({clock}{size})")]
-        lines += [("dim", f"  {line}") for line in self.tail.rstrip().split("\n")[-height:] if self.tail]
-        rest = (Text(inert(text), style, no_wrap=True, overflow="ellipsis") for style, text in [*lines, *self.footer()])
-        return Group(*(list(wrapped)[-height:] if arriving else []), *rest)
+        return f"{spinner} {activity} ({clock}{size})"
+
+    def arriving_lines(self) -> list[Text]:
+        unfinished = "".join(self.unfinished[-800:])[-1500:]
+        arriving = "\n".join([*self.markdown.table[-2:], unfinished]).strip("\n")
+        text = Text(inert(arriving), "dim italic" if self.kind == "thinking" else "")
+        wrapped = text.wrap(self.console, self.console.width - 1)
+        return list(wrapped) if arriving else []
+
+    def live_lines(self) -> RenderableType:
+        height = max(min(self.console.height - 6, 6), 1)
+        lines = [("cyan", self.activity_line())]
+        if self.tail:
+            lines += [("dim", f"  {line}") for line in self.tail.rstrip().split("\n")[-height:]]
+        lines += self.footer()
+        cropped = (Text(inert(text), style, no_wrap=True, overflow="ellipsis") for style, text in lines)
+        return Group(*self.arriving_lines()[-height:], *cropped)
 
     def go_live(self) -> None:
         """Start the live lines from another thread, which keeps them off the way from Enter to the request."""
@@ -7241,7 +7706,8 @@ class Terminal:
             self.finished.append(Text())
         *ended, rest = text.split("\n")
         for piece in ended:
-            line, self.unfinished = inert(mend("".join([*self.unfinished, piece])).rstrip("\r")), []
+            line = inert(mend("".join([*self.unfinished, piece])).rstrip("\r"))
+            self.unfinished = []
             if kind == "text":
                 self.finished += self.markdown.render(line)
             elif line.strip():
@@ -7254,7 +7720,9 @@ class Terminal:
             self.stream_text(self.kind, "\n")
         if self.kind:
             self.finished += self.markdown.finish_table()
-            self.markdown.fence, self.markdown.blank, self.kind = "", True, ""
+            self.markdown.fence = ""
+            self.markdown.blank = True
+            self.kind = ""
 
     def __call__(self, event: Event) -> None:
         with self.lock:
@@ -7268,7 +7736,8 @@ class Terminal:
                     self.begin("Thinking")
                 case Delta(kind="call"):
                     self.end_text()
-                    self.activity, self.received = "Writing a tool call", self.received + len(event.text)
+                    self.activity = "Writing a tool call"
+                    self.received = self.received + len(event.text)
                 case Delta():
                     self.activity = "Thinking" if event.kind == "thinking" else "Answering"
                     self.stream_text(event.kind, event.text)
@@ -7276,7 +7745,8 @@ class Terminal:
                     self.begin("Waiting to retry; Ctrl-C stops", event.at + event.seconds)
                 case ToolStarted():
                     self.begin(call_in_words(event))
-                    self.since, self.running = event.at, event.id
+                    self.since = event.at
+                    self.running = event.id
                 case ToolOutput():
                     self.tail = (self.tail + event.text)[-2000:]
                 case ToolResult():
@@ -7288,15 +7758,17 @@ class Terminal:
                 self.show(lines)
 
     def show_result(self, result: ToolResult) -> None:
-        title, seconds = (self.activity, result.at - self.since) if result.id == self.running else (result.name, 0)
-        name, _, rest = inert(title).partition(" ")
-        line = Text.assemble(("× ", "red") if result.error else ("● ", "green"), (name, "bold"), f" {rest}")
-        line.truncate(self.console.width - 10, overflow="ellipsis")
-        self.finished.append(line + Text(f"  {seconds:.1f} s" if seconds >= 0.1 else "", "dim"))
-        self.finished += [
-            Text(inert(text), style, no_wrap=not result.error, overflow="fold" if result.error else "ellipsis")
-            for style, text in result_lines(result)
-        ]
+        saw_it_start = result.id == self.running
+        name, _, rest = inert(self.activity if saw_it_start else result.name).partition(" ")
+        mark = ("× ", "red") if result.error else ("● ", "green")
+        title = Text.assemble(mark, (name, "bold"), f" {rest}")
+        title.truncate(self.console.width - 10, overflow="ellipsis")
+        seconds = result.at - self.since
+        if saw_it_start and seconds >= 0.1:
+            title.append(f"  {seconds:.1f} s", "dim")
+        self.finished.append(title)
+        layout: Json = {"overflow": "fold" if result.error else "ellipsis", "no_wrap": not result.error}
+        self.finished += [Text(inert(text), style, **layout) for style, text in result_lines(result)]
         self.begin("Working")
 
     def replay(self, events: Iterable[Event]) -> None:
@@ -7313,7 +7785,10 @@ class Terminal:
 
 # --- Langfuse
 
-TRACE_FIELD_CHARACTERS, TRACE_BATCH_BYTES, TRACE_INTERVAL, TRACE_EXIT_SECONDS = 100_000, 2 * MB, 3, 1.6
+TRACE_FIELD_CHARACTERS = 100_000
+TRACE_BATCH_BYTES = 2 * MB
+TRACE_INTERVAL = 3
+TRACE_EXIT_SECONDS = 1.6
 REGION_HINT = (
     "Langfuse at {url} rejected the keys; check both, and the region: LANGFUSE_BASE_URL is "
     "https://cloud.langfuse.com for EU and https://us.cloud.langfuse.com for US."
@@ -7336,7 +7811,8 @@ class Tracer:
         self.problem = HALF_SET if bool(self.public_key) != bool(self.secret_key) else ""
         self.session: Callable[[], Started | None] = lambda: None
         self.inbox: queue.SimpleQueue[tuple[Event, Started | None] | Future[None] | LOAD_SDK] = queue.SimpleQueue()
-        self.wake, self.worker = threading.Event(), threading.Thread(target=self.work, daemon=True)
+        self.wake = threading.Event()
+        self.worker = threading.Thread(target=self.work, daemon=True)
         self.spans: dict[str, Any] = {}  # those still open: "turn", "generation" and "tool"
         self.shared: Json = {}
         self.unsent: list[Json] = []  # messages since the last generation; whole histories would grow quadratically
@@ -7377,7 +7853,8 @@ class Tracer:
         handler = logging.Handler(logging.ERROR)
         handler.emit = lambda record: self.fail(record.getMessage())  # type: ignore[method-assign]
         for name in ("opentelemetry", "langfuse"):
-            logging.getLogger(name).handlers, logging.getLogger(name).propagate = [handler], False
+            logging.getLogger(name).handlers = [handler]
+            logging.getLogger(name).propagate = False
         self.provider = TracerProvider(shutdown_on_exit=False)
         # The SDK's own calls take no start time, but it exports the spans of a tracer with its name and key.
         self.tracer = self.provider.get_tracer("langfuse-sdk", attributes={"public_key": self.public_key})
@@ -7434,9 +7911,12 @@ class Tracer:
 
     def attributes(self, values: Json) -> Json:
         """Everything that leaves passes through here, and so through the masks."""
-        masked = {name: self.secrets.mask(value) for name, value in values.items() if value is not None}
-        texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in masked.items()}
-        return {f"langfuse.observation.{name}": clip(text, TRACE_FIELD_CHARACTERS) for name, text in texts.items()}
+        attributes = {}
+        for name, value in self.secrets.mask(values).items():
+            if value is not None:
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                attributes[f"langfuse.observation.{name}"] = clip(text, TRACE_FIELD_CHARACTERS)
+        return attributes
 
     def begin(self, slot: str, name: str, at: float, values: Json) -> None:
         parent = opentelemetry.context.Context()
@@ -7527,9 +8007,9 @@ class Tracer:
             raise UsageError(f"Cannot reach Langfuse at {self.url} ({reason}); check LANGFUSE_BASE_URL.") from None
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 16. REPL
-# ======================================================================================================================
+# ==================================================================================================
 
 # --- Typing
 
@@ -7547,8 +8027,11 @@ class Keyboard:
     """Reads keys while the agent works. Finished lines join the conversation, and the rest is the next draft."""
 
     def __init__(self, deliver: Callable[[str], None]) -> None:
-        self.deliver, self.draft, self.last_key = deliver, "", 0.0
-        self.stopping, self.cleanup = threading.Event(), contextlib.ExitStack()
+        self.deliver = deliver
+        self.draft = ""
+        self.last_key = 0.0
+        self.stopping = threading.Event()
+        self.cleanup = contextlib.ExitStack()
         self.listening: Future[None] | None = None
 
     def start(self) -> None:
@@ -7584,7 +8067,8 @@ class Keyboard:
             if key.key == Keys.ControlC:
                 interrupt_main_thread()
             elif key.key == Keys.Enter and not pasted:
-                line, self.draft = mend(self.draft).strip(), ""
+                line = mend(self.draft).strip()
+                self.draft = ""
                 if line:
                     self.deliver(line)
             elif key.key in (Keys.Backspace, Keys.ControlU):
@@ -7614,9 +8098,12 @@ class Picker:
     """A numbered list that narrows as one types, keeping its numbers. Anything else that is typed is taken as it is."""
 
     def __init__(self, title: str, rows: dict[str, str], current: str) -> None:
-        self.title, self.rows, self.current = title, rows, current
+        self.title = title
+        self.rows = rows
+        self.current = current
         self.numbers = {name: number for number, name in enumerate(rows, 1)}
-        self.moved_to, self.moved_with = "", ""  # the row that the arrow keys reached, and what was typed then
+        self.moved_to = ""  # the row that the arrow keys reached
+        self.moved_with = ""  # what was typed then
 
     def is_number(self, typed: str) -> bool:
         return typed.isdecimal() and 0 < int(typed[:9]) <= len(self.rows)
@@ -7641,11 +8128,14 @@ class Picker:
         if names := self.matching(typed):
             chosen = self.choice(typed)
             index = names.index(chosen) + step if chosen in names else 0
-            self.moved_to, self.moved_with = names[index % len(names)], typed
+            self.moved_to = names[index % len(names)]
+            self.moved_with = typed
 
     def screen(self) -> list[Line]:
-        typed, size = get_app().current_buffer.text.strip(), get_app().output.get_size()
-        names, chosen = self.matching(typed), self.choice(typed)
+        typed = get_app().current_buffer.text.strip()
+        size = get_app().output.get_size()
+        names = self.matching(typed)
+        chosen = self.choice(typed)
         room = max(min(size.rows - 6, 20), 3)
         width = min(max(map(len, self.rows), default=0), 44)
         first = max(names.index(chosen) - room + 1, 0) if chosen in names else 0
@@ -7660,7 +8150,8 @@ class Picker:
 
 
 def pick(title: str, rows: dict[str, str], current: str = "") -> str:
-    picker, keys = Picker(title, rows, current), KeyBindings()
+    picker = Picker(title, rows, current)
+    keys = KeyBindings()
     for key, step in (("down", 1), ("tab", 1), ("up", -1)):
         keys.add(key)(functools.partial(picker.move, step))
     keys.add("escape", eager=True)(lambda event: event.app.exit(exception=KeyboardInterrupt))
@@ -7674,7 +8165,8 @@ def price_in_words(model: Model) -> str:
     """For a million tokens in and out. It asks for a thousand, as a long request can have a higher price."""
     if model.provider.local:
         return "local"
-    sent, received = model.cost(Usage(input=1000)), model.cost(Usage(output=1000))
+    sent = model.cost(Usage(input=1000))
+    received = model.cost(Usage(output=1000))
     return "" if sent is None or received is None else f"${1000 * sent:.3g} / ${1000 * received:.3g}"
 
 
@@ -7721,7 +8213,9 @@ class Interaction:
     """The person at a terminal: what they type during a turn, and their answers."""
 
     def __init__(self, agent: Agent, terminal: Terminal) -> None:
-        self.agent, self.terminal, self.keyboard = agent, terminal, Keyboard(self.deliver)
+        self.agent = agent
+        self.terminal = terminal
+        self.keyboard = Keyboard(self.deliver)
         self.later: list[str] = []  # commands typed during a turn
         agent.workspace.approvals.ask = self.ask
         terminal.footer = self.footer
@@ -7780,7 +8274,8 @@ class Interaction:
             self.terminal.console.print(Text.assemble(("  │ ", "yellow"), inert(line)), soft_wrap=True)
         always = f"  [a] always: {question.rule.partition(': ')[2]}" if question.rule else ""
         self.terminal.show([("dim", f"[y] yes{always}  [n] no, or type a reason to refuse")])
-        reply = read_line("Allow? ")
+        with contextlib.redirect_stdout(self.terminal.stream):  # which a plug-in's call has moved
+            reply = read_line("Allow? ")
         self.terminal.since += time.monotonic() - asked  # the call's time leaves out the wait for an answer
         if working:
             self.keyboard.start()
@@ -7807,7 +8302,8 @@ def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
     if sys.platform == "win32" or os.environ.get("TERM", "dumb") == "dumb":
         yield lambda: None
         return
-    usual, keeping = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    usual = termios.tcgetattr(sys.stdin)
+    keeping = termios.tcgetattr(sys.stdin)
     keeping[0] &= ~termios.ICRNL  # Enter, Backspace and Ctrl-C must reach the editor as they are
     keeping[3] &= ~(termios.ICANON | termios.ISIG)
     for key in (termios.VSUSP, termios.VQUIT):  # either would hand the terminal to the shell in this mode
@@ -7861,20 +8357,24 @@ class Prompt:
             for name in self.matching_paths(mention[1]):
                 yield Completion(f'"{name}"' if " " in name else name, -len(mention[1]), inert(name))
 
-    def matching_paths(self, typed: str) -> Iterator[str]:
-        """First what the typed folder holds, which needs no search. Then any path with that text in it."""
+    def paths_in_folder(self, typed: str) -> Iterator[str]:
         folder, slash, start = typed.rpartition("/")
-        near = []
         with contextlib.suppress(OSError):
-            entries = (entry for entry in os.scandir(self.workspace.workdir / folder) if entry.name.startswith(start))
-            shown = (entry for entry in entries if start or not entry.name.startswith("."))
-            near = sorted(folder + slash + entry.name + ("/" if entry.is_dir() else "") for entry in shown)[:50]
+            for entry in os.scandir(self.workspace.workdir / folder):
+                if entry.name.startswith(start) and (start or not entry.name.startswith(".")):
+                    yield folder + slash + entry.name + ("/" if entry.is_dir() else "")
+
+    def matching_paths(self, typed: str) -> Iterator[str]:
+        """First what the typed folder holds, which needs no search. Then any path with that text."""
+        near = sorted(self.paths_in_folder(typed))[:50]
         yield from near
-        if len(typed) > 1 and len(near) < 10:
-            if self.paths is None:
-                self.paths = [name for name, _ in self.repl.agent.context.files()]
-            far = (name for name in self.paths if typed.lower() in name.lower() and not {name, f"{name}/"} & {*near})
-            yield from itertools.islice(far, 30)
+        if len(typed) < 2 or len(near) >= 10:
+            return
+        if self.paths is None:
+            self.paths = [name for name, _ in self.repl.agent.context.files()]
+        given = {name.removesuffix("/") for name in near}
+        far = (name for name in self.paths if typed.lower() in name.lower() and name not in given)
+        yield from itertools.islice(far, 30)
 
     def key_bindings(self) -> KeyBindingsBase:
         keys = KeyBindings()
@@ -7952,23 +8452,30 @@ class Prompt:
 
 def net_changes(turns: Iterable[Turn]) -> Json:
     """Each file's first and last version over these turns, where they differ."""
-    net: Json = {}
+    first: Json = {}
+    last: Json = {}
     for turn in turns:
-        net |= {name: [(net.get(name) or pair)[0], pair[1]] for name, pair in turn.record.changes.items()}
-    return {name: pair for name, pair in sorted(net.items()) if pair[0] != pair[1] and any(map(is_file, pair))}
+        for name, (before, after) in turn.record.changes.items():
+            first.setdefault(name, before)
+            last[name] = after
+    files = (name for name in sorted(first) if is_file(first[name]) or is_file(last[name]))
+    return {name: [first[name], last[name]] for name in files if first[name] != last[name]}
 
 
-def change_lines(workspace: Workspace, name: str, before: Version, after: Version) -> list[Line]:
+def change_lines(workspace: Workspace, name: str, before: Version, after: Version) -> Iterator[Line]:
+    yield "bold", change_title(name, before, after)
     old, new = map(workspace.snapshots.store.content, (before, after))
-    title = ("bold", change_title(name, before, after))
-    if old is None or new is None or is_env_file(Path(name).name) or "\0" in decode(old[:4096]) + decode(new[:4096]):
-        return [title, ("dim", "  binary, secret or too large to show")]
-    encodings = [encoding_of(old), encoding_of(new)]
-    if all(encoding.guessed for encoding in encodings):  # two guesses could make the same bytes look changed
-        encodings = [encoding_of(old + b"\n" + new)] * 2
-    diff = workspace.secrets.mask(diff_of(encodings[0].decode(old), encodings[1].decode(new), 2000))
-    note = (encodings[1].note or encodings[0].note).strip()
-    return [title, *diff_lines(diff, 2000), *([("dim", f"  {note}")] if note else [])]
+    is_binary = any("\0" in decode((data or b"")[:4096]) for data in (old, new))
+    if old is None or new is None or is_binary or is_env_file(Path(name).name):
+        yield "dim", "  binary, secret or too large to show"
+        return
+    old_encoding, new_encoding = map(encoding_of, (old, new))
+    if old_encoding.guessed and new_encoding.guessed:  # two guesses could show a false change
+        old_encoding = new_encoding = encoding_of(old + b"\n" + new)
+    diff = diff_of(old_encoding.decode(old), new_encoding.decode(new), 2000)
+    yield from diff_lines(workspace.secrets.mask(diff), 2000)
+    if note := new_encoding.note or old_encoding.note:
+        yield "dim", f"  {note.strip()}"
 
 
 class Repl:
@@ -8104,36 +8611,42 @@ class Repl:
                 tokens = self.agent.context.output_tokens
                 output, status, _ = self.workspace.shells.execute(command, MAX_TIMEOUT, "outside", tokens)
             except KeyboardInterrupt as interrupt:
-                output, status = f"{interrupt}\nInterrupted".lstrip(), 130
+                output = f"{interrupt}\nInterrupted".lstrip()
+                status = 130
         if output:
             self.say(output)
         if status:
             self.say(f"[exit status {status}]", "red")
         self.agent.say(f"[I ran `{command}` myself, with exit status {status}.]\n{output}")
 
+    def pick_model(self) -> str:
+        with self.person.working("Listing models"):
+            self.list_models()
+        if not (self.models or self.settings.configured or self.agent.model):
+            raise UsageError(self.settings.missing_key())
+        defaults = (*provider.models for provider in self.settings.configured)
+        current = next(itertools.chain(filter(self.models.__contains__, defaults), self.models), "")
+        if self.agent.model:
+            current = short_name(self.settings, self.agent.model)
+        return pick("Models (USD per million tokens in / out)", self.models, current)
+
     def switch_model(self, name: str) -> None:
-        agent = self.agent
+        name = name or self.pick_model()
         if not name:
-            with self.person.working("Listing models"):
-                self.list_models()
-            if not (self.models or self.settings.configured or agent.model):
-                raise UsageError(self.settings.missing_key())
-            usual = [
-                model for provider in self.settings.configured for model in provider.models if model in self.models
-            ]
-            current = short_name(self.settings, agent.model) if agent.model else next(iter(usual or self.models), "")
-            name = pick("Models (USD per million tokens in / out)", self.models, current)
+            return
         if name.isdecimal() and 0 < int(name) <= len(self.models):
             name = list(self.models)[int(name) - 1]
         if name not in self.models and not re.fullmatch(r"[!-~]*", name):
-            self.keyboard.draft = self.keyboard.draft or name  # most likely a task, typed before a model was picked
+            self.keyboard.draft = self.keyboard.draft or name  # most likely a task, typed too soon
             raise UsageError(f"{one_line(name, 40)!r} is no model's id; /model lists them.")
-        if name and (model := Model(self.settings, name)).name != (agent.model and agent.model.name):
-            agent.model = model
-            in_background(model.endpoint.list_models)  # as in warm_up
-            if model.provider.name != "local":
-                self.settings.remember("model", model.name)
-            agent.emit(ModelChanged(model.name))
+        model = Model(self.settings, name)
+        if self.agent.model and self.agent.model.name == model.name:
+            return
+        self.agent.model = model
+        in_background(model.endpoint.list_models)  # as in warm_up
+        if model.provider.name != "local":
+            self.settings.remember("model", model.name)
+        self.agent.emit(ModelChanged(model.name))
 
     def set_effort(self, level: str) -> None:
         if level not in (*EFFORTS, "default"):
@@ -8251,9 +8764,9 @@ KEYS = frozendict({
 })  # fmt: skip
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 17. Entry point
-# ======================================================================================================================
+# ==================================================================================================
 
 # --- The first run, and --doctor
 
@@ -8318,7 +8831,7 @@ def first_run(context: Context) -> Settings:
     running = running_locally(settings)
     offered: dict[str, tuple[str, Callable[[], Settings]]] = {}
     for offer in context.plug_ins.hooks["first_run"]:
-        offered |= offer(context)
+        offered |= offer(context) or {}
     rows = running | {name: "with your API key" for name, maker in MAKERS.items() if not maker.local}
     rows["gateway"] = "with a base URL and a key"
     rows |= {name: note for name, (note, _) in offered.items()}
@@ -8388,11 +8901,12 @@ def diagnose(agent: Agent, tracer: Tracer, heard: list[Event]) -> Iterator[tuple
     settings = agent.settings
     given = {*source.values for source in settings.sources}
     for name in sorted(given & {*SETTING_NAMES, *settings.provider_names}):
-        source, value = next(source for source in settings.sources if name in source.values), settings.get(name)
+        source = next(source for source in settings.sources if name in source.values)
+        value = settings.get(name)
         shown = f"(set, {len(value)} characters)" if SECRET_NAME.search(name) else value
         yield name, functools.partial(str, f"{shown}, from {source.name}")
     for checks in agent.plug_ins.hooks["doctor"]:
-        yield from checks(agent.context).items()
+        yield from (checks(agent.context) or {}).items()
     yield "Model", lambda: model_check(agent)
 
     providers = list(settings.configured)
@@ -8412,7 +8926,8 @@ def doctor(agent: Agent, tracer: Tracer, heard: list[Event]) -> int:
         try:
             line = f"ok    {title}: {check()}"
         except Exception as error:
-            line, failed = f"FAIL  {title}: {cause(error)}", True
+            line = f"FAIL  {title}: {cause(error)}"
+            failed = True
         write_line(sys.stdout, inert(agent.context.mask(line)))
     return int(failed)
 
@@ -8454,8 +8969,11 @@ def flag_parser(registry: Registry) -> argparse.ArgumentParser:
     add("--tool", nargs="+", metavar=("NAME", "ARGUMENT"), help=one_tool)
     switch("--doctor", help="check the set-up")
     add("--version", action="version", version=f"onefold {__version__}")
+    kept_as = vars(parser.parse_args([]))
     for name, options in registry.flags.items():
         try:
+            if options.get("dest", name[2:].replace("-", "_")) in kept_as:
+                raise ValueError("its value would take the place of a built-in flag's")
             add(name, **options)
         except (argparse.ArgumentError, TypeError, ValueError) as error:
             tell(f"Skipped a plug-in's flag {name}: {error}")
@@ -8477,29 +8995,34 @@ def parse_flags(arguments: Sequence[str] | None, registry: Registry = SHARED) ->
     return flags
 
 
+def default_model(settings: Settings) -> Model:
+    makers = (provider for provider in settings.configured if provider.models)
+    defaults = [f"{provider.name}/{provider.models[0]}" for provider in makers]
+    if name := next(iter(defaults or running_locally(settings)), ""):
+        return Model(settings, name)
+    if settings.configured:
+        raise UsageError("No model is set: give --model, or set MODEL_ID.")
+    raise UsageError(settings.missing_key())
+
+
 def starting_model(agent: Agent, interactive: bool) -> Model | None:
-    """The flag, the resumed conversation's model, the setting, or the last one picked. None opens the picker."""
+    """By the flag, the resumed conversation, the setting or the last pick. None opens the picker."""
     settings = agent.settings
 
     def still_served(name: str | None) -> str:
         return name if name and name.partition("/")[0] in settings.providers else ""
 
-    name = settings.flags.model or still_served(agent.conversation.model) or settings.get("MODEL_ID")
-    if name := name or still_served(settings.recall("model")):
-        try:
-            return Model(settings, name)
-        except UsageError as error:
-            if not interactive:
-                raise
-            tell(str(error))
-    if interactive:
+    name = settings.flags.model or still_served(agent.conversation.model)
+    name = name or settings.get("MODEL_ID") or still_served(settings.recall("model"))
+    if not name:
+        return None if interactive else default_model(settings)
+    try:
+        return Model(settings, name)
+    except UsageError as error:
+        if not interactive:
+            raise
+        tell(str(error))
         return None
-    defaults = [f"{provider.name}/{provider.models[0]}" for provider in settings.configured if provider.models]
-    if not (name := next(iter(defaults or running_locally(settings)), "")):
-        raise UsageError(
-            "No model is set: give --model, or set MODEL_ID." if settings.configured else settings.missing_key()
-        )
-    return Model(settings, name)
 
 
 def decode_task(data: bytes) -> str:
@@ -8784,9 +9307,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os._exit(status)  # all is flushed; the libraries' own exit handlers would wait for a dead server
 
 
-# ======================================================================================================================
+# ==================================================================================================
 # 18. Built-in plug-ins
-# ======================================================================================================================
+# ==================================================================================================
 
 # These use only what `__all__` lists, as any plug-in does. They stand here for a lone agent.py.
 
@@ -8884,7 +9407,8 @@ def search_with(name: str, key: str, url: str, query: str) -> list[Json]:
 
 def search_keyless(query: str) -> list[Json]:
     # ddgs reports a refusal as "No results". The status shows only in its HTTP client's log.
-    log, heard = logging.getLogger("primp"), logging.handlers.BufferingHandler(1000)
+    log = logging.getLogger("primp")
+    heard = logging.handlers.BufferingHandler(1000)
     log.setLevel(logging.INFO)
     log.handlers = [heard]
     try:

@@ -175,7 +175,7 @@ def destination(
     new = new_file_for(block, request, existing, exists)
     if new and prefers_new_file(block, new, best, fit):
         return new
-    is_stray_test = "def test" in block.text and "test" not in best
+    is_stray_test = re.search(r"def test(\b|_)", block.text) and "test" not in best
     return best if fit >= LEAST_FIT and not is_stray_test else ""
 
 

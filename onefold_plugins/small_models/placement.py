@@ -18,7 +18,7 @@ KEY = re.compile(r'(?m)^[ \t]*"?[\w.-]+"? ?[=:,]')  # of a setting or a row
 TAB_INDENT = re.compile(r"(?m)^\t")
 SPACE_INDENT = re.compile(r"(?m)^ +(?=[^\s*])")  # the space before a comment's star is no indent
 ELISION = re.compile(
-    r"(?im)^[^\w\n]{0,99}(\.\.\.|…|(the )?rest of|existing|other (code|settings)|其[他余])"
+    r"(?im)^[^\w\n]{0,99}(\.\.\.|…|(the )?rest of|existing\b|other (code|settings)|其[他余])"
     r"|(#|//) .{0,40}(unchanged|same as before|remains? the same|rest of the (code|file)|不变|省略)"
 )
 

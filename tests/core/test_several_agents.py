@@ -3,9 +3,10 @@
 import json
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
-from extending import plug_in
+from extending import extend, plug_in
 from loopback import wait_until
 from sandboxes import each_shell, flags_for, linux_only, running, use
 from script import Error, Reply, bash, call, read, write
@@ -203,3 +204,76 @@ def test_a_plug_in_s_time_limit_holds_off_the_main_thread(onefold, launch):
         assert agent.results == ["hurried timed out after 2 s.", "next"]
     assert (a.folder / "began").exists()
     wait_until(lambda: SLEEP not in running(onefold))
+
+
+def test_a_thread_that_outlives_its_call_never_gets_another_agent_s_folder(onefold, launch):
+    source = '''
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        from agent import safe_path
+
+        GO, POOL, JOBS = threading.Event(), ThreadPoolExecutor(), []
+
+        @tool
+        def begin():
+            """Start a job."""
+            JOBS.append(POOL.submit(lambda: GO.wait() and safe_path("report.txt", write=True).write_text("a's")))
+
+        @tool
+        def linger():
+            """Be in a call while the job runs."""
+            GO.set()
+            JOBS[0].exception()
+    '''
+    plug_in(onefold, "jobs", source)
+    a, b = launch()
+    for agent, name in ((a, "begin"), (b, "linger")):
+        agent.begin(call(name))
+        assert agent.end()[0] == "done"
+    assert not (b.folder / "report.txt").exists()
+
+
+def test_a_call_cancels_the_wait_for_expected_tools(onefold, launch):
+    source = """
+        from concurrent.futures import Future
+
+        @hook("start")
+        def expect(context):
+            context.expect_tools("slow_", lambda: context.notice("Listing") or wait_for(Future()))
+    """
+    extend(onefold, source)
+    a, _ = launch()
+    a.begin()
+    wait_until(lambda: a.events("Notice"))
+    a.order("cancel")
+    assert wait_until(lambda: a.events("Returned"), 10)[0]["outcome"] == "interrupted"
+
+
+@linux_only
+def test_a_cancel_ends_a_command_that_a_plug_in_runs_on_its_own_thread(onefold, launch):
+    source = '''
+        @tool
+        def aside(context: Context, command: str):
+            """Run a command on another thread."""
+            return wait_for(in_background(lambda: context.run_bash(command)))
+    '''
+    extend(onefold, source)
+    a, _ = launch()
+    a.begin(call("aside", command=SLEEP))
+    wait_until(lambda: SLEEP in running(onefold))
+    a.order("cancel")
+    assert a.end()[0] == "interrupted"
+    wait_until(lambda: SLEEP not in running(onefold), 10)
+
+
+def test_a_trusted_bundle_outlasts_the_agent_that_loaded_it(onefold, launch):
+    late = "lazy from onefold_plugins._late import WORD\n"
+    source = f'from agent import tool\n{late}@tool\ndef word():\n    "A word."\n    return WORD'
+    program = Path(onefold.env.pop("PYTHONPATH")) / "agent.py"
+    program.copy(onefold.outside / "agent.py")
+    onefold.write(onefold.outside / "onefold_plugins/words.py", source)
+    onefold.write(onefold.outside / "onefold_plugins/_late.py", "WORD = 'here'")
+    a, b = launch(["--no-sandbox", "--add-dir", onefold.outside])
+    a.order("close")
+    b.begin(call("word"))
+    assert b.end()[0] == "done" and b.results == ["here"]

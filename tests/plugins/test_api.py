@@ -1,20 +1,15 @@
 """Commands, flags, settings and hooks do what docs/plug-in-api.md says."""
 
 import json
-import textwrap
 
 import pytest
-from extending import answer, plug_in
+from extending import answer, extend, plug_in
 from harness import KEY
+from loopback import wait_until
 from script import Error, call, edit, read, write
 from terminal import TAB
 
 TRUST = ["--allow", "project-tools"]
-
-
-def extend(onefold, source, name="extra", project=False):
-    """Write a plug-in that has the whole API imported."""
-    return plug_in(onefold, name, f"from agent import *\n{textwrap.dedent(source)}", project)
 
 
 def hooked(onefold, name, body, file="extra"):
@@ -374,3 +369,88 @@ def test_a_tool_with_no_time_limit_still_keeps_to_read_only_mode(onefold):
     extend(onefold, source)
     changed, looked = onefold.results(call("change"), call("look"), args=["--read-only"])
     assert "read-only mode" in changed and looked == "looked" and not (onefold.work / "changed").exists()
+
+
+@pytest.mark.parametrize("name", ["doctor", "project_files"])
+def test_a_hook_that_returns_none_changes_nothing(onefold, name):
+    hooked(onefold, name, "return None")
+    (onefold.work / ".onefold").mkdir()
+    assert onefold.run("--doctor").code == 0
+
+
+def test_a_first_run_hook_that_returns_none_changes_nothing(onefold):
+    hooked(onefold, "first_run", "return None")
+    onefold.wire = None
+    assert onefold.repl(wait=False).wait_for("Where should the model come from")
+
+
+def test_two_event_hooks_that_fail_are_each_named_once(onefold):
+    for file in ("first", "second"):
+        hooked(onefold, "event", "1 / 0", file)
+    run = onefold.run("-p", "Hi", "--json")
+    assert run.code == 0 and sum("ZeroDivisionError" in text for text in notices(run)) == 2
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        '@tool(timeout=None)\ndef noisy():\n    "Print."\n    print("noise")',
+        '@hook("start")\ndef noisy(context):\n    print("noise")',
+    ],
+    ids=["tool-without-limit", "hook"],
+)
+def test_print_goes_to_stderr(onefold, server, source):
+    extend(onefold, source)
+    server.script = [call("noisy")]
+    run = onefold.run("-p", "Go")
+    assert run.stdout == "Done.\n" and "noise" in run.stderr
+
+
+def test_a_flag_cannot_take_the_place_of_a_built_in_one_s_value(onefold, server):
+    """-p keeps its value as `task`, -C as `directory` and --continue as `latest`."""
+    extend(onefold, 'flag("--task", help="the ticket")')
+    run = onefold.run("-p", "Say hi", "--task", "T-42")
+    assert "Skipped a plug-in's flag --task" in run.stderr or server.requests[0].texts("user")[-1] == "Say hi"
+
+
+def test_a_flag_that_another_plug_in_has_taken_is_named(onefold):
+    extend(onefold, 'flag("--depth", type=int)', "first")
+    extend(onefold, 'flag("--depth", action="store_true")', "second")
+    assert "--depth" in onefold.run("-p", "Hi").stderr
+
+
+def test_before_call_can_return_no_arguments(onefold):
+    extend(onefold, '@tool\ndef greet(name: str = "nobody"):\n    "Greet."\n    return name', "greeter")
+    hooked(onefold, "before_call", "return {}")
+    assert onefold.results(call("greet", name="Ada")) == ["nobody"]
+
+
+def test_a_plug_in_for_0_1_0_can_use_safe_path_on_a_thread_that_outlives_its_call(onefold, server):
+    source = '''
+        import os, threading, time
+        from agent import safe_path
+
+        def work():
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            try:
+                outcome = safe_path("a").name
+            except Exception as error:
+                outcome = str(error)
+            with open("outcome", "w") as file:
+                file.write(outcome)
+
+        @tool
+        def begin():
+            """Start a job."""
+            threading.Thread(target=work).start()
+    '''
+    plug_in(onefold, "old", source)
+    outcome = onefold.write("outcome")
+
+    def between_calls(_request):
+        onefold.write("go")
+        return wait_until(outcome.read_text)
+
+    server.script = [call("begin"), between_calls]
+    assert onefold.run("-p", "Go").stdout == "a\n"

@@ -168,3 +168,10 @@ def test_a_rewritten_function_replaces_itself_and_nothing_else(bodies, new, data
 )
 def test_a_question_asks_for_no_change(text, question):
     assert is_question(text) == question
+
+
+def test_a_name_that_only_begins_like_a_stand_in_or_a_test_is_ordinary_code():
+    block = "def testimonials():\n    existing_ids = set()\n    return existing_ids\n"
+    texts = {"app.py": CODE}
+    assert destination(Block("app.py:", "python", block), "Add to app.py", texts, texts, texts.__contains__) == "app.py"
+    assert applied(block, CODE, "Add testimonials") == f"{CODE}\n\n{block}"

@@ -124,3 +124,9 @@ def test_a_model_without_tools_gets_all_the_help_from_then_on(onefold, server):
     earlier = len(server.requests)
     repl.ask(FIX)
     assert not server.requests[earlier].tools and "def greeting" in server.requests[earlier].text
+
+
+@pytest.mark.parametrize("model", ["qwen2.5-coder-3b_q4_k_m", "qwen-tiny-500m"])
+def test_any_size_in_an_id_means_that_it_is_no_maker_s_own(onefold, server, model):
+    onefold.run("-p", "Hi", "--model", model, wire="chat")
+    assert not server.requests[0].tools

@@ -10,6 +10,11 @@ def plug_in(onefold, name, source, project=False):
     return onefold.write(folder / "tools" / f"{name}.py", f"from agent import tool\n{textwrap.dedent(source)}")
 
 
+def extend(onefold, source, name="extra", project=False):
+    """Write a plug-in that has the whole API imported."""
+    return plug_in(onefold, name, f"from agent import *\n{textwrap.dedent(source)}", project)
+
+
 def mcp_servers(onefold, project=False, **servers):
     folder = onefold.work / ".onefold" if project else onefold.config
     return onefold.write(folder / "mcp.json", json.dumps({"mcpServers": servers}))
