@@ -109,6 +109,7 @@ lazy import sqlite3
 lazy import struct
 lazy import termios
 lazy import tomllib
+lazy import traceback
 lazy import unicodedata
 lazy import warnings
 lazy from datetime import UTC, datetime
@@ -881,8 +882,8 @@ def overwrite(path: Path, data: bytes) -> None:
 class Provider:
     name: str
     base_url: str
-    wire: str = "chat"
-    makes: str = "(?!)"  # the model ids that are its own
+    wire: str = "chat"  # a key of WIRES
+    makes: str = "(?!)"  # a pattern for the start of its own models' ids, in either case
     models: tuple[str, ...] = ()  # offered when it lists none; the first is its default
     variables: tuple[str, ...] = ()  # further prefixes for its settings, besides its name
     local: bool = False  # runs on the person's machine: no key, no price
@@ -6034,6 +6035,14 @@ class Command(NamedTuple):
     source: str
 
 
+def located(error: Exception, source: str) -> str:
+    """The cause, with the plug-in's line if it is a fault in its code."""
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == source]
+    if isinstance(error, UsageError | ToolError | Stop) or not lines:
+        return cause(error)
+    return f"{cause(error)} ({Path(source).name}, line {lines[-1]})"
+
+
 class Hook(NamedTuple):
     function: Callable[..., Any]
     source: str
@@ -6046,7 +6055,7 @@ class Hook(NamedTuple):
         except UsageError, ToolError, Stop:
             raise
         except Exception as error:
-            raise UsageError(f"A hook of {self.source} failed: {cause(error)}") from None
+            raise UsageError(f"A hook of {self.source} failed: {located(error, self.source)}") from None
 
 
 HOOKS = (  # docs/plug-in-api.md says what each is given, and what it may return
@@ -6132,6 +6141,8 @@ def command[F: Callable[[Context, str], str | None]](function: F) -> F:
         raise UsageError(f"the command name {name} is already taken (built in)")
     if not re.fullmatch(r"/[a-z][a-z\d-]*", name):
         raise UsageError(f"the command name {name} must be lower-case ASCII letters, digits or hyphens")
+    if function.__code__.co_argcount != 2:
+        raise UsageError(f"the command {name} must take (context, argument)")
     help_text = description_of(function, "command", "/help shows")
     registry.commands[name] = Command(function, help_text, registry.source)
     return function
@@ -6415,7 +6426,9 @@ def dispatch(context: Context, call: Call) -> ToolResult:
     except Stop:
         raise
     except Exception as error:
-        result = ToolResult(text=cause(error), error=True, refused=isinstance(error, Refusal))
+        handler = context.plug_ins.tools.get(call.name)
+        text = located(error, handler.source if handler else "")
+        result = ToolResult(text=text, error=True, refused=isinstance(error, Refusal))
     text = context.mask(result.text)
     text = clip(text, characters_within(text, context.output_tokens)) if text.strip() else "(no output)"
     diff = context.mask(result.diff)
@@ -8287,7 +8300,7 @@ class Interaction:
 
 def is_command(line: str) -> bool:
     """A line that starts with a path, such as /etc/hosts, is a task."""
-    return line in ("exit", "q", "quit") or bool(re.match(r"!|/([a-z?][a-z\d-]*)?(\s|$)", line))
+    return line in ("exit", "q", "quit") or bool(re.match(r"!|/([a-z?][a-z\d_-]*)?(\s|$)", line))
 
 
 # --- The prompt and its commands
@@ -8596,10 +8609,12 @@ class Repl:
         try:
             with self.person.working("Working"), turn.running_tool(writes=True), calling(context):
                 task = added.run(context, argument)
+        except Exception as error:
+            raise UsageError(located(error, added.source)) from None
         finally:
             turn.end()
         if task:
-            self.work_on(task)
+            self.work_on(str(task))
 
     def run_own_command(self, command: str) -> None:
         """The person's own command, so it needs no sandbox and no approval."""
@@ -8962,7 +8977,7 @@ def flag_parser(registry: Registry) -> argparse.ArgumentParser:
     switch("--read-only", help="change nothing")
     switch("--allow-network", help="give commands and web_fetch the network without asking")
     switch("--no-sandbox", help="run commands unconfined, without asking")
-    allowances = f"{', '.join(ALLOWANCES)}, or an MCP tool's name"
+    allowances = f"{', '.join(ALLOWANCES)}, or the name of a tool that asks"
     repeatable("--allow", metavar="WHAT", help=f"do not ask for: {allowances}")
     add("--env-file", type=path, metavar="FILE", help="read settings from this file first")
     one_tool = "run one tool with no model; arguments are JSON or key=value"
@@ -9099,8 +9114,9 @@ def confirm_wide_folder(workspace: Workspace) -> None:
 def check_allowances(agent: Agent) -> None:
     """A mistyped --allow would otherwise show only as a refusal, in the middle of a turn."""
     for word in agent.settings.flags.allow:
-        if word not in ALLOWANCES and not word.startswith(tuple(agent.plug_ins.expected)):
-            raise UsageError(f"--allow takes {', '.join(ALLOWANCES)} or an MCP tool's name, not {word!r}.")
+        is_tool = word in agent.plug_ins.tools or word.startswith(tuple(agent.plug_ins.expected))
+        if word not in ALLOWANCES and not is_tool:
+            raise UsageError(f"--allow takes {', '.join(ALLOWANCES)} or a tool's name, not {word!r}.")
 
 
 def conversation_to_resume(settings: Settings) -> Path | None:

@@ -125,12 +125,17 @@ def test_the_example_and_the_manual_name_every_setting(agent):
     prefixes = [(maker.variables or [maker.prefix])[0] for maker in makers]
     needed = {f"{p}_{'BASE_URL' if maker.local else 'API_KEY'}" for p, maker in zip(prefixes, makers, strict=True)}
     gateways = {"ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "GATEWAY_API_KEY", "GATEWAY_BASE_URL", "GATEWAY_WIRE"}
-    assert sorted(EXAMPLE_NAMES) == sorted({*agent.SETTING_NAMES, *needed, *gateways})
-    read = re.findall(r'settings\.(?:get|seconds|by_model)\("(\w+)"', TEXT)
+    bundled = "".join(path.read_text("utf-8") for path in SOURCE.parent.glob("onefold_plugins/**/*.py"))
+    declared = re.findall(r"\w+", " ".join(re.findall(r"(?m)^setting\(([^)]*)", bundled)))
+    assert set(EXAMPLE_NAMES) == {*agent.SETTING_NAMES, *declared, *needed, *gateways}
+    assert len(set(EXAMPLE_NAMES)) == len(EXAMPLE_NAMES)
+    read = re.findall(r'settings\.(?:get|seconds|by_model)\("(\w+)"', TEXT + bundled)
     assert read and set(read) <= set(EXAMPLE_NAMES)
     assert "https://cloud.langfuse.com" in EXAMPLE and "https://us.cloud.langfuse.com" in EXAMPLE
     manual = (SOURCE.parent / "docs/settings.md").read_text(encoding="utf-8")
     assert [name for name in EXAMPLE_NAMES if name not in manual] == []
+    models = (SOURCE.parent / "docs/models.md").read_text(encoding="utf-8")
+    assert [name for name in agent.MAKERS if name not in models] == []
 
 
 def test_the_manual_names_every_flag_and_event(onefold, agent):

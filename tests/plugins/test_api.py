@@ -454,3 +454,25 @@ def test_a_plug_in_for_0_1_0_can_use_safe_path_on_a_thread_that_outlives_its_cal
 
     server.script = [call("begin"), between_calls]
     assert onefold.run("-p", "Go").stdout == "a\n"
+
+
+def test_a_tool_s_own_question_is_allowed_by_its_name(onefold):
+    source = '''
+        @tool
+        def deploy(context: Context):
+            """Deploy."""
+            context.approve(Question("a deploy", "to the server", "--allow deploy"))
+            return "Deployed"
+    '''
+    extend(onefold, source)
+    assert "--allow deploy" in onefold.run("--tool", "deploy").stderr
+    assert onefold.run("--allow", "deploy", "--tool", "deploy").stdout == "Deployed\n"
+
+
+def test_a_fault_in_a_plug_in_names_its_line_and_a_mistyped_command_is_no_task(onefold, server):
+    extend(onefold, '@command\ndef go_wrong(context, argument):\n    "fail"\n    {}["x"]')
+    extend(onefold, '@command\ndef short(context):\n    "lack an argument"', "short")
+    repl = onefold.repl(columns=200)
+    assert "must take (context, argument)" in repl.text
+    assert "KeyError: 'x' (extra.py, line 6)" in repl.ask("/go-wrong")
+    assert "Did you mean /go-wrong?" in repl.ask("/go_wrong") and not server.requests

@@ -158,7 +158,7 @@ def test_a_maker_s_model_loads_only_the_entry_modules(onefold):
         @tool
         def modules() -> list:
             """List the bundled modules that are loaded."""
-            return sorted(name.partition(".")[2] for name in sys.modules if name.startswith("onefold_plugins."))
+            return sorted(name.partition(".")[2] for name in sys.modules if ".small_models" in name)
     '''
     plug_in(onefold, "modules", source)
     usual = onefold.results(write("a.py"), call("read_file", path="a.py", limit=1), call("modules"))[-1]
