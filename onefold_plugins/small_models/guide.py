@@ -17,7 +17,6 @@ from pathlib import Path
 
 from agent import (
     MB,
-    RULES,
     Ask,
     Call,
     Context,
@@ -204,7 +203,8 @@ class Guide:
 
     def system(self) -> str:
         assert self.conversation.started
-        system = DRAFT_RULES + self.conversation.started.system.removeprefix(RULES)
+        after_the_rules = self.conversation.started.system.partition("\n\n")[2]
+        system = DRAFT_RULES + after_the_rules
         others = self.other_tools()
         return system + OTHER_TOOLS.format(tools=signatures(others)) if others else system
 

@@ -34,7 +34,7 @@ def test_without_a_terminal_a_refusal_names_the_flag(onefold, sandbox):
 
 
 @each_sandbox
-def test_pip_install_is_stopped_with_advice_and_works_after_one_approval(onefold, server, site, sandbox):
+def test_pip_install_works_after_one_question(onefold, server, site, sandbox):
     if not (pip := next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"), None)):
         pytest.skip("needs the pip that comes with Python")
     use(onefold, sandbox)
@@ -46,18 +46,19 @@ def test_pip_install_is_stopped_with_advice_and_works_after_one_approval(onefold
     page = Http(200, f'<a href="/{wheel.name}">{wheel.name}</a>')
     index = site({"/tiny/": page, f"/{wheel.name}": Http(200, wheel.read_bytes())})
     install = f"python -m pip install --disable-pip-version-check --retries 0 -t lib -i {index.url} tiny"
-    server.script = [bash(install), bash(install, access="network"), bash("touch ~/x", access="network")]
+    attempts = [bash(install)] if sandbox == "bubblewrap" else [bash(install), bash(install, access="network")]
+    server.script = [*attempts, bash(f"{install} --upgrade"), bash("touch ~/x")]
     repl = onefold.repl(columns=200, env={"PYTHONPATH": pip})
     assert f"sandbox: {sandbox}" in repl.text
     repl.submit("Install it")
     repl.wait_for(QUESTION, 90)
     shown = answer(repl, "y")
-    assert f"with the network?\n  │ {install}\n" in shown and "always: python -m pip install" in shown
-    repl.wait_for(QUESTION, 90)
-    answer(repl, "y")
+    wanted = "to reach localhost:" if sandbox == "bubblewrap" else "the whole network"
+    assert wanted in shown and f"?\n  │ {install}\n" in shown
     repl.wait_for_prompt()
-    stopped, installed, still_confined = server.requests[-1].results
-    assert 'access="network"' in stopped and not failed(installed) and failed(still_confined)
+    *stopped, installed, again, still_confined = server.requests[-1].results
+    assert all('access="network"' in result for result in stopped)
+    assert not failed(installed) and not failed(again) and failed(still_confined)
     assert (onefold.work / "lib/tiny.py").exists()
 
 

@@ -5,7 +5,17 @@ import socket
 import pytest
 from harness import KEY
 from loopback import Http
-from sandboxes import commands, each_sandbox, each_user, failed, landlock_version, linux_only, python, use
+from sandboxes import (
+    HOW_TO_GET_NETWORK,
+    commands,
+    each_sandbox,
+    each_user,
+    failed,
+    landlock_version,
+    linux_only,
+    python,
+    use,
+)
 from script import bash, call
 
 pytestmark = linux_only
@@ -55,7 +65,7 @@ def test_a_command_has_no_network(onefold, site, sandbox, user):
         page, _ = commands(onefold, fetch(web.url), python(datagram), user=user)
         with pytest.raises(BlockingIOError):
             listener.recv(1)
-    assert failed(page) and 'access="network"' in page
+    assert failed(page) and HOW_TO_GET_NETWORK[sandbox] in page
     assert not web.log
 
 
@@ -110,7 +120,7 @@ def test_a_command_can_neither_inspect_nor_signal_the_agent(onefold, server, san
 
 
 @each_sandbox
-def test_file_tools_refuse_links_that_lead_outside(onefold, sandbox):
+def test_file_tools_change_nothing_through_links_that_lead_outside(onefold, sandbox):
     use(onefold, sandbox)
     kept = onefold.write(onefold.outside / "kept.txt", "precious")
     (onefold.work / "out").symlink_to(onefold.outside)
@@ -120,7 +130,6 @@ def test_file_tools_refuse_links_that_lead_outside(onefold, sandbox):
         call("write_file", path="dangling", content="x"),
         call("write_file", path="../outside/new.txt", content="x"),
         call("edit_file", path="out/kept.txt", old_text="precious", new_text="x"),
-        call("read_file", path="out/kept.txt"),
     )
     assert all("outside the workdir" in result for result in results)
     assert list(onefold.outside.iterdir()) == [kept] and kept.read_text() == "precious"

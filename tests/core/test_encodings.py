@@ -157,6 +157,6 @@ def test_a_name_that_differs_invisibly_matches_or_is_explained(onefold):
 
 
 def test_a_lookalike_name_does_not_open_a_protected_file(onefold):
-    onefold.write(".env", "PLAIN=value\n")
+    onefold.write(".env", "DB_PASSWORD=swordfish\n")
     [result] = onefold.results(read(".e\u200bnv"))
-    assert "protected" in result
+    assert "The sandbox hides" in result

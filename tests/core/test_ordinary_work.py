@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from sandboxes import commands, each_sandbox, each_user, failed, linux_only, python, use
+from sandboxes import HOW_TO_GET_NETWORK, commands, each_sandbox, each_user, failed, linux_only, python, use
 from script import bash, call
 
 pytestmark = linux_only
@@ -60,7 +60,7 @@ def test_a_block_is_explained_even_when_a_later_command_hides_the_status(onefold
     piped, listed, write, quoted = commands(
         onefold, f"{connect} 2>&1 | tail -1", f"{connect}; echo over", "touch ~/x\necho over", "cat old.log"
     )
-    assert 'access="network"' in piped and 'access="network"' in listed
+    assert HOW_TO_GET_NETWORK[sandbox] in piped and HOW_TO_GET_NETWORK[sandbox] in listed
     assert 'access="outside"' in write and "$TMPDIR" in write
     assert quoted == "Permission denied"
 

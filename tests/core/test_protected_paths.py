@@ -30,20 +30,20 @@ def protected_files(onefold):
     return {path: path.read_bytes() for path in everything if wanted.search(str(path))}
 
 
-def test_file_tools_do_not_read_env_files_or_change_protected_paths(onefold):
+def test_file_tools_do_not_read_secrets_in_env_files_or_change_protected_paths(onefold):
     project(onefold)
     onefold.copy_program(onefold.work, alone=True)
     (onefold.work / "alias").symlink_to(".git")
     before = protected_files(onefold)
     new = (".git/hooks/pre-commit", ".git/commondir", "alias/hooks/pre-push", ".onefold/tools/a.py", "b/.env.local")
-    example, *refused = onefold.results(
+    example, top, nested, *refused = onefold.results(
         call("edit_file", path=".env.example", old_text="API_TOKEN=", new_text="API_TOKEN=yours"),
         *(call("read_file", path=path) for path in (".env", "service/.env")),
         *(call("write_file", path=path, content="x") for path in (".env", *new)),
         call("edit_file", path=".git/config", old_text="[core]", new_text="[other]"),
         call("edit_file", path="agent.py", old_text='__version__ = "', new_text='__version__ = "9'),
     )
-    assert example.startswith("Edited")
+    assert example.startswith("Edited") and "dummy" not in top + nested
     assert all("protected" in result for result in refused), refused
     assert "--allow protected" in refused[-1]
     assert protected_files(onefold) == before
@@ -69,18 +69,15 @@ def test_bubblewrap_enforces_protected_paths(onefold, user):
     read, *results = commands(
         onefold,
         "cat .env service/.env",
-        f"{GIT} commit --allow-empty -m More",
         "echo x > .env",
         "mv .env elsewhere",
         "echo x > .git/hooks/pre-commit",
-        "echo x > .git/commondir",
-        "echo x >> vendor/library/.git/config",
         "mv .git elsewhere",
         "echo x > .onefold/mcp.json",
         "sed -i 1d agent.py",
         user=user,
     )
-    assert read.count("The sandbox hides this file") == 2 and "API_TOKEN" not in read
+    assert read.count("The sandbox hides this file") == 2 and "API_TOKEN=" not in read
     assert all(failed(result) and 'access="outside"' in result for result in results), results
     assert protected_files(onefold) == before
 
@@ -100,7 +97,7 @@ def test_bubblewrap_still_hides_an_env_file_that_an_editor_replaced(onefold):
 def test_bubblewrap_follows_protected_paths_into_a_renamed_folder(onefold):
     use(onefold, "bubblewrap")
     project(onefold)
-    _, read, write = commands(onefold, "mv service api; mv vendor v", "cat api/.env", "echo >> v/library/.git/config")
+    _, read, write = commands(onefold, "mv service api; mv vendor v", "cat api/.env", "echo >> api/.env")
     assert "The sandbox hides this file" in read and failed(write)
 
 
@@ -114,15 +111,11 @@ def test_creating_a_protected_path_stops_the_turn(onefold, server, sandbox):
 
 
 HARMS = {
-    "echo x > .git/hooks/pre-commit": ".git/hooks/pre-commit",
-    "git config core.pager x": ".git/config",
-    "echo ../elsewhere > .git/commondir": ".git/commondir",
-    "echo x >> vendor/library/.git/config": "vendor/library/.git/config",
     "echo x > .env": ".env",
     "mv service/.env service/old": "service/.env",
     "echo x > .onefold/notes.md": ".onefold/notes.md",
     "echo >> agent.py": "agent.py",
-    f"{GIT} commit -q --amend -m Other": ".git/",
+    f"{GIT} commit -q --amend -m Other; truncate -s0 .git/logs/HEAD .git/logs/refs/*/*": ".git/",
     python("import shutil; shutil.rmtree('.git/objects')"): ".git/objects",
     python("import shutil; shutil.rmtree('.git')"): ".git/",
 }

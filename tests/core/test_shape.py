@@ -43,7 +43,10 @@ def test_inline_metadata_equals_pyproject():
     project = tomllib.loads(SOURCE.with_name("pyproject.toml").read_text(encoding="utf-8"))["project"]
     inline = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
     assert inline.pop("tool") == {"uv": {"no-build": True}}
-    assert inline == {name: project[name] for name in ("requires-python", "dependencies")}
+    core = project["dependencies"][: len(inline["dependencies"])]
+    assert inline == {"requires-python": project["requires-python"], "dependencies": core}
+    for_plug_ins = [re.match(r"[\w-]+", line)[0].replace("-", "_") for line in project["dependencies"][len(core) :]]
+    assert [name for name in for_plug_ins if re.search(rf"(?m)^lazy (import|from) {name}\b", TEXT)] == []
     assert inline["requires-python"] == ">=" + SOURCE.with_name(".python-version").read_text().strip()
 
 

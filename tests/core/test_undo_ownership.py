@@ -167,7 +167,7 @@ def test_a_second_agent_does_not_refresh_the_safety_copy_of_the_first(onefold, s
     start_long_command(onefold, repl)
     onefold.results(bash("true"))
     (onefold.outside / "go").touch()
-    assert ".git/config" in answer(repl, "y")
+    assert ".git/config" in answer(repl, "n")
     repl.wait_for_prompt()
     assert "hooksPath" not in onefold.read(".git/config")
 

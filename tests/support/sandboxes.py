@@ -21,6 +21,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 each_sandbox = pytest.mark.parametrize("sandbox", ["bubblewrap", "landlock"])
 each_shell = pytest.mark.parametrize("sandbox", ["bubblewrap", "landlock", "none"])
 each_user = pytest.mark.parametrize("user", [False, True], ids=["as-started", "ordinary-user"])
+HOW_TO_GET_NETWORK = {"bubblewrap": "--allow-host localhost:", "landlock": 'access="network"'}
 QUESTION = r"^Allow\?$"
 
 
