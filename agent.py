@@ -5224,7 +5224,9 @@ class Shells:
         if not shell.sandbox.backend:
             return True
         plan = self.confinement(access)
-        return shell.plan.roots == plan.roots if shell.sandbox.backend == "landlock" else shell.plan == plan
+        if shell.sandbox.backend == "landlock":  # it has no mounts to go stale
+            return shell.plan.writable == plan.writable
+        return shell.plan == plan
 
     def are_busy(self) -> bool:
         """Whether any process runs in a sandbox."""
@@ -5522,19 +5524,19 @@ class Workspace:
         inside = (path for path in self.env_files if path.is_relative_to(top))
         names = {path.relative_to(top).as_posix(): path for path in inside}
         listed = git_text(top, "--literal-pathspecs", "ls-files", "-z", "--", *names) if names else ""
-        self.tracked_env_files = {names.get(name) for name in listed.split("\0")}
+        self.tracked_env_files = {names[name] for name in listed.split("\0") if name in names}
         self.hidden = [path.resolve() for path in self.env_files if path not in self.tracked_env_files]
 
     def find_protected(self, search: bool = True) -> None:
         """Find what commands may not change or read, and learn the secrets there."""
         self.find_secret_files(search)
-        ours = [AGENT_FILE, BUNDLED, Path(sys.prefix).resolve(), *filter(Path.is_file, self.private)]
+        ours = [AGENT_FILE, AGENT_FILE.with_name(".env"), BUNDLED, Path(sys.prefix).resolve()]
+        ours += filter(Path.is_file, self.private)
         protected = [path for path in ours if any(root in path.parents for root in self.roots)]
         nested = (name for name in self.snapshots.special_names() if name.endswith("/.onefold"))
         protected += [*(root / ".onefold" for root in self.roots), *(self.workdir / name for name in nested)]
-        self.protected = sorted({*protected, *self.env_files, self.workdir / ".env"})
         # Git must be able to switch a tracked file.
-        self.protected = [path for path in self.protected if path not in self.tracked_env_files]
+        self.protected = sorted({*protected, *self.env_files}.difference(self.tracked_env_files))
         is_venv = (path for path in self.protected if is_env_file(path.name) and path.is_dir())
         enforced = [path.resolve() for path in sorted(set(self.protected).difference(is_venv))]
 

@@ -74,3 +74,10 @@ def test_file_tools_reach_what_a_command_left_in_its_temporary_folder(onefold, s
         lambda request: call("read_file", path=request.results[-1]),
     )
     assert results[1].strip() == "noted"
+
+
+@each_sandbox
+def test_a_project_s_env_file_can_be_made_from_its_example(onefold, sandbox):
+    use(onefold, sandbox)
+    onefold.write(".env.example", "PORT=3000\n")
+    assert commands(onefold, "cp .env.example .env", "cat .env") == ["(no output)", "PORT=3000"]
