@@ -1,26 +1,23 @@
 """The network, host by host, for a bubblewrap sandbox. The rest loads when one starts."""
 
-import re
-
 from agent import Context, Json, Sandbox, ToolResult, UsageError, flag, hook
-from onefold_plugins.network.hosts import HOST_PATTERN, Gate, host_pattern
+from onefold_plugins.network.hosts import HOST_FORMS, Gate, host_pattern
 lazy from onefold_plugins.network.bridge import connect
 
 flag(
     "--allow-host",
     action="append",
     default=[],
-    type=host_pattern,
     metavar="HOST",
-    help="let commands reach name, *.name or localhost:PORT",
+    help=f"let commands reach {HOST_FORMS}",
 )
 
 
 @hook("settings")
 def check_hosts(context: Context) -> None:
-    for pattern in context.settings.flags.allow_host:
-        if not re.fullmatch(HOST_PATTERN, pattern):
-            raise UsageError(f"--allow-host takes name, *.name or localhost:PORT, not {pattern!r}.")
+    for written in context.settings.flags.allow_host:
+        if not host_pattern(written):
+            raise UsageError(f"--allow-host takes {HOST_FORMS}, not {written!r}.")
 
 
 @hook("sandbox")
@@ -41,7 +38,7 @@ def get_ready(context: Context, name: str, arguments: Json) -> None:
 def name_refused_hosts(context: Context, _result: ToolResult) -> str:
     gate = context.state(Gate)
     gate.match_ports()
-    return "\n".join(f"[{note}]" for note in gate.take_notes())
+    return "\n".join(f"[{note}]" for note in gate.take_notes(context))
 
 
 @hook("attach")

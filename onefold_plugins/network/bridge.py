@@ -1,7 +1,9 @@
-"""Joins a sandbox's network to the machine's: by the proxy for hosts, and port by port on loopback."""
+"""Joins a sandbox's network to the machine's: by the proxy for hosts, and by port on loopback."""
 
 import contextlib
+import errno
 import functools
+import re
 import socket
 import sys
 import threading
@@ -12,26 +14,43 @@ from agent import Context, PosixShell, Sandbox, cause, in_background
 from onefold_plugins.network.hosts import Gate
 from onefold_plugins.network.proxy import Proxy
 from onefold_plugins.network.sockets import SOCK_DIAG, Address, Inside, Network, join, stop
+from onefold_plugins.network.upstream import proxy_setting
 
 PROXY_ADDRESS = PROXY_HOST, PROXY_PORT = "127.0.0.1", 31287
 MATCH_SECONDS = 0.2
 MAX_PORTS = 200
+PROXY_URL = f"http://{PROXY_HOST}:{PROXY_PORT}"
+# These override a proxy in a tool's own settings, which the sandbox cannot reach.
+TOOL_VARIABLES = ("npm_config_proxy", "npm_config_https_proxy", "CARGO_HTTP_PROXY")
+
+
+def place_of(url: str) -> str:
+    return re.sub(r"^\w+://(.*@)?|^.*@|/$", "", url)
+
+
+def other_names(environment: dict[str, str]) -> list[str]:
+    """The variables that name the person's proxy, such as PIP_PROXY, perhaps with its password."""
+    theirs = {place_of(proxy_setting(environment, kind)) for kind in ("http", "https", "all")}
+    names = [name for name in environment if name.lower().endswith("_proxy") and environment[name]]
+    return [name for name in names if place_of(environment[name]) in theirs]
+
+
+def java_options(given: str) -> str:
+    options = [re.sub(r"-Dhttps?\.(proxy\w+|nonProxyHosts)=(\"[^\"]*\"|'[^']*'|\S)*", "", given)]
+    options.append("-Daether.connector.http.useSystemProperties=true")
+    for scheme in ("http", "https"):
+        options += [f"-D{scheme}.proxyHost={PROXY_HOST}", f"-D{scheme}.proxyPort={PROXY_PORT}"]
+    return " ".join(options).strip()
 
 
 def proxy_variables(environment: dict[str, str]) -> dict[str, str]:
-    url = f"http://{PROXY_HOST}:{PROXY_PORT}"
-    variables = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), url)
+    variables = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), PROXY_URL)
     variables["NO_PROXY"] = "localhost,127.0.0.1,::1"
     variables |= {name.lower(): value for name, value in variables.items()}
-    # These override a proxy in a tool's own settings, which the sandbox cannot reach.
-    variables |= dict.fromkeys(("npm_config_proxy", "npm_config_https_proxy", "CARGO_HTTP_PROXY"), url)
     variables["NODE_USE_ENV_PROXY"] = "1"
-    java = ["-Daether.connector.http.useSystemProperties=true"]
-    for scheme in ("http", "https"):
-        java += [f"-D{scheme}.proxyHost={PROXY_HOST}", f"-D{scheme}.proxyPort={PROXY_PORT}"]
-    for name in ("MAVEN_OPTS", "GRADLE_OPTS"):  # JAVA_TOOL_OPTIONS would make every JVM print a line
-        variables[name] = " ".join([environment.get(name, ""), *java]).strip()
-    return variables
+    for name in ("MAVEN_OPTS", "GRADLE_OPTS"):  # JAVA_TOOL_OPTIONS makes every JVM print a line
+        variables[name] = java_options(environment.get(name, ""))
+    return dict.fromkeys([*TOOL_VARIABLES, *other_names(environment)], PROXY_URL) | variables
 
 
 class Side:
@@ -40,7 +59,7 @@ class Side:
     def __init__(self, network: Network, handle: Callable[[Address, socket.socket], None]) -> None:
         self.network = network
         self.handle = handle
-        self.stand_ins: dict[Address, socket.socket | None] = {}  # None where the port was taken
+        self.stand_ins: dict[Address, socket.socket | None] = {}  # None where none can be
 
     def servers(self) -> set[Address]:
         ours = {address for address, listener in self.stand_ins.items() if listener}
@@ -51,10 +70,12 @@ class Side:
             if listener := self.stand_ins.pop(address):
                 stop(listener)
         for address in sorted(servers - self.stand_ins.keys())[: MAX_PORTS - len(self.stand_ins)]:
-            self.stand_ins[address] = None
-            with contextlib.suppress(OSError):
+            try:
                 handle = functools.partial(self.handle, address)
                 self.stand_ins[address] = self.network.serve(address, handle)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:  # a port that is taken may be free next time
+                    self.stand_ins[address] = None
 
 
 class Bridge:
@@ -90,8 +111,8 @@ class Bridge:
         with self.lock, contextlib.suppress(OSError):
             if not self.closed.is_set():
                 inside, outside = self.inside.servers(), self.outside.servers()
-                self.outside.stand_in_for(inside)
-                self.inside.stand_in_for(outside)
+                self.outside.stand_in_for(inside - outside)
+                self.inside.stand_in_for(outside - inside)
 
     def keep_matching(self) -> None:
         while not self.closed.wait(MATCH_SECONDS):

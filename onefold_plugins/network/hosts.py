@@ -3,21 +3,42 @@
 import re
 import threading
 from collections.abc import Callable
+lazy import ipaddress
 
 from agent import WHOLE_NETWORK, Context, Question, Refusal, one_line
 
-HOST_PATTERN = r"(?!localhost$)(\*\.)?[a-z\d_-]+(\.[a-z\d_-]+)*|[a-f\d:]*:[a-f\d]*:[a-f\d:]*|localhost:\d{1,5}"
+HOST_FORMS = "name, *.name or localhost:PORT"
+NAME = r"[a-z0-9_-]+(\.[a-z0-9_-]+)*"
+LOCAL_NAMES = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")  # as servers print their address
 MAX_NOTES = 10
 
 
+def is_local(host: str) -> bool:
+    return host in LOCAL_NAMES or host.endswith(".localhost")
+
+
+def is_host(host: str) -> bool:
+    if ":" not in host:
+        return bool(re.fullmatch(NAME, host))
+    try:
+        return not ipaddress.IPv6Address(host).scope_id
+    except ValueError:
+        return False
+
+
 def host_pattern(written: str) -> str:
-    """As people write a host: in any case, perhaps as a URL or with a port."""
-    host = re.sub(r"^\w+://|/.*", "", written.strip().lower())
-    if local := re.fullmatch(r"(?:localhost|127\.0\.0\.1|\[::1\]):(\d+)", host):
-        return f"localhost:{local[1]}"
-    if host.startswith("[") or host.count(":") == 1:
-        host = re.sub(r":\d+$", "", host)
-    return host.strip("[]").removesuffix(".")
+    """Of a host in any case, perhaps as a URL or with a port. "" if it could never match."""
+    host = written.strip().lower()
+    if re.fullmatch(r"[\d.:a-f]+/\d+", host):  # a range of addresses
+        return ""
+    host = re.sub(r"^\w+://|/.*", "", host)
+    port = 0
+    if with_port := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]{1,5})", host):
+        host, port = with_port[1], int(with_port[2])
+    host = host.strip("[]").removesuffix(".")
+    if is_local(host):
+        return f"localhost:{port}" if 0 < port < 65536 else ""
+    return host if is_host(host.removeprefix("*.")) else ""
 
 
 def covers(pattern: str, host: str) -> bool:
@@ -29,7 +50,8 @@ class Gate:
 
     def __init__(self) -> None:
         self.refused: dict[str, str] = {}
-        self.notes: dict[str, None] = {}
+        self.notes: dict[str, str] = {}  # each with the host that it says was blocked, if any
+        self.noting = threading.Lock()
         self.asking = threading.Lock()  # an installer opens many connections at once
         self.latest_command = ""
         self.port_matchers: list[Callable[[], None]] = []
@@ -60,16 +82,20 @@ class Gate:
                 context.approve(question, meanwhile=True)
             except Refusal as refusal:
                 self.refused[host] = str(refusal)
-                self.note(f"The sandbox blocked {host}. {refusal}")
+                self.note(f"The sandbox blocked {host}. {refusal}", blocked=host)
                 raise
 
-    def note(self, text: str) -> None:
-        if len(self.notes) < MAX_NOTES:
-            self.notes[text] = None
+    def note(self, text: str, blocked: str = "") -> None:
+        with self.noting:
+            if len(self.notes) < MAX_NOTES:
+                self.notes[text] = blocked
 
-    def take_notes(self) -> list[str]:
-        notes, self.notes = self.notes, {}
-        return list(notes)
+    def take_notes(self, context: Context) -> list[str]:
+        """Not those of a host that has been allowed since."""
+        with self.noting:
+            notes, self.notes = self.notes, {}
+        stale = {host for host in notes.values() if host and self.is_allowed(context, host)}
+        return [text for text, host in notes.items() if host not in stale]
 
     def match_ports(self) -> None:
         for match in list(self.port_matchers):

@@ -5,19 +5,24 @@ them over, and no relay has to keep running inside.
 """
 
 import contextlib
+import errno
 import os
 import shlex
 import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from agent import PosixShell, in_background
 
 type Address = tuple[str, int]
+type SocketMaker = Callable[[int], socket.socket]  # from an address family
 SOCK_DIAG = (socket.AF_NETLINK, socket.SOCK_DGRAM, 4)  # asks the kernel about sockets
 BATCH = 48
+CHUNK = 256 * 1024
+CLOSED = (errno.EINVAL, errno.EBADF)  # what `accept` says after `stop`
 HELPER = """
 import _socket, os, sys
 folder, name, *kinds = sys.argv[1:]
@@ -37,7 +42,7 @@ def family_of(address: Address) -> socket.AddressFamily:
 class Network:
     """The machine's own, or a sandbox's."""
 
-    def __init__(self, new_socket: Callable[[int], socket.socket], diagnosis: socket.socket) -> None:
+    def __init__(self, new_socket: SocketMaker, diagnosis: socket.socket) -> None:
         self.new_socket = new_socket
         self.diagnosis = diagnosis
 
@@ -104,7 +109,8 @@ class Inside:
         folder = self.shell.plan.scratch / "pipes"
         name = os.urandom(6).hex()
         wanted = [",".join(str(int(number)) for number in kind) for kind in kinds]
-        line = [os.path.realpath(sys.executable), "-I", "-S", "-c", HELPER, str(folder), name, *wanted]
+        python = os.path.realpath(sys.executable)
+        line = [python, "-I", "-S", "-c", HELPER, str(folder), name, *wanted]
         with contextlib.ExitStack() as cleanup:
             descriptor = os.open(folder, os.O_PATH)  # as a socket's path may not be long
             cleanup.callback(os.close, descriptor)
@@ -118,6 +124,8 @@ class Inside:
             helper = cleanup.enter_context(door.accept()[0])
             helper.settimeout(1)
             _, numbers, _, _ = socket.recv_fds(helper, 1, len(kinds))
+        if not numbers:
+            raise OSError("too many files are open")
         for number in numbers:
             os.set_inheritable(number, False)
         return [socket.socket(fileno=number) for number in numbers]
@@ -138,9 +146,15 @@ def accept_all(listener: socket.socket, handle: Callable[[socket.socket], None])
         with connection:
             handle(connection)
 
-    with listener, contextlib.suppress(OSError):
+    with listener:
         while True:
-            connection, _ = listener.accept()
+            try:
+                connection, _ = listener.accept()
+            except OSError as error:
+                if error.errno in CLOSED:
+                    return
+                time.sleep(0.05)  # out of descriptors, until some connection ends
+                continue
             threading.Thread(target=quietly, args=(handle_one, connection), daemon=True).start()
 
 
@@ -155,11 +169,15 @@ def stop(listener: socket.socket) -> None:
         listener.shutdown(socket.SHUT_RDWR)
 
 
+def send_at_once(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
 def copy(source: socket.socket, target: socket.socket) -> None:
     """Until the source ends. After a fault both are shut, so that the other direction ends too."""
     try:
-        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := source.recv(256 * 1024):
+        send_at_once(target)
+        while data := source.recv(CHUNK):
             target.sendall(data)
         target.shutdown(socket.SHUT_WR)
     except OSError:
