@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,10 +23,11 @@ from agent import (
 )
 
 GRACE_SECONDS = 2
+USAGE = "/jobs lists the jobs, and /jobs stop N stops one."
 
 
 class Job(NamedTuple):
-    group: int  # as commands know it
+    shell: PosixShell
     processes: list[int]  # as we know them, the eldest first
 
 
@@ -33,6 +35,20 @@ def read(process: int, name: str) -> str:
     with contextlib.suppress(OSError):
         return Path(f"/proc/{process}/{name}").read_text(errors="replace")
     return ""
+
+
+def is_alive(process: int) -> bool:
+    return read(process, "stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+
+
+def command_line(process: int) -> str:
+    """Empty once it has ended. Linux also has none for a moment while a program starts."""
+    for _ in range(50):
+        line = read(process, "cmdline")
+        if line or not is_alive(process):
+            break
+        time.sleep(0.002)
+    return line.replace("\0", " ")
 
 
 def tree_of(process: int) -> list[int]:
@@ -59,6 +75,14 @@ def ports_of(job: Job) -> list[int]:
     return sorted(ports)
 
 
+def left_running(shell: PosixShell) -> Iterator[int]:
+    pipes = str(shell.plan.scratch / "pipes")  # which the shell's own processes all name
+    for process in shell.processes():
+        line = command_line(process)
+        if line and pipes not in line:
+            yield process
+
+
 class Jobs:
     def __init__(self) -> None:
         self.shells: list[PosixShell] = []
@@ -67,19 +91,29 @@ class Jobs:
     def running(self) -> dict[int, Job]:
         found: dict[int, Job] = {}
         self.shells = [shell for shell in self.shells if shell.alive]
-        for process in (*shell.processes() for shell in self.shells):
-            groups = groups_of(process)
-            line = read(process, "cmdline")
-            is_ours = not line or line.endswith("/pipes\0") or "\0-I\0-S\0" in line  # the shell's own
-            if groups and not is_ours:
-                number = self.numbers.setdefault(groups[0], len(self.numbers) + 1)
-                found.setdefault(number, Job(groups[-1], [])).processes.extend(tree_of(process))
+        for shell in self.shells:
+            for process in left_running(shell):
+                for group in groups_of(process)[:1]:
+                    number = self.numbers.setdefault(group, len(self.numbers) + 1)
+                    found.setdefault(number, Job(shell, [])).processes.extend(tree_of(process))
         return found
 
 
 @hook("sandbox")
 def note_shell(context: Context, sandbox: Sandbox) -> None:
     sandbox.on_start.append(lambda shell: context.state(Jobs).shells.append(shell))
+
+
+def how_to_stop(context: Context, job: Job) -> str:
+    """A command sees, and may signal, only the processes of its own sandbox."""
+    groups = sorted({*groups_of(process)[-1:] for process in job.processes})
+    flags, sandbox = context.settings.flags, job.shell.sandbox
+    place = ""
+    if not sandbox.backend and not flags.no_sandbox:
+        place = ', with access="outside"'
+    elif sandbox.backend and sandbox.plan.network and not flags.allow_network:
+        place = ', with access="network"'
+    return f"To stop it{place}: kill -- {' '.join(f'-{group}' for group in groups)}"
 
 
 @hook("after_call")
@@ -89,28 +123,42 @@ def name_new_jobs(context: Context, result: ToolResult) -> str:
     state = context.state(Jobs)
     known = len(state.numbers)
     new = [job for number, job in state.running().items() if number > known]
-    return "\n".join(f"[A job goes on in the background. To stop it: kill -- -{job.group}]" for job in new)
+    notes = [f"[A job goes on in the background. {how_to_stop(context, job)}]" for job in new]
+    return "\n".join(notes)
 
 
-def listing(running: dict[int, Job]) -> Iterator[str]:
+def listing(context: Context, running: dict[int, Job]) -> Iterator[str]:
     for number, job in sorted(running.items()):
-        line = one_line(read(job.processes[0], "cmdline").replace("\0", " "), 70)
+        line = one_line(context.mask(command_line(job.processes[0])), 70)  # a cut secret shows
         ports = "".join(f"  http://localhost:{port}" for port in ports_of(job))
         yield f"{number:>3}  {line}{ports}"
     yield "/jobs stop N stops one." if running else "No job is running."
 
 
-def stop(job: Job) -> None:
+def send(kind: signal.Signals, processes: Iterable[int]) -> None:
+    for process in processes:
+        with contextlib.suppress(OSError):
+            os.kill(process, kind)
+
+
+def stop(state: Jobs, number: int) -> bool:
+    """Politely, and then by force. Returns whether all of it has ended."""
     assert sys.platform != "win32"
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        deadline = time.monotonic() + GRACE_SECONDS
-        for process in job.processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process, number)
-        while time.monotonic() < deadline:
-            if not any(read(process, "cmdline") for process in job.processes):
-                return
-            time.sleep(0.02)
+
+    def remaining(known: set[int]) -> set[int]:
+        """With what it has started since."""
+        job = state.running().get(number)
+        tops = known.union(job.processes if job else ())
+        return set(filter(is_alive, {*tree_of(process) for process in tops}))
+
+    left = remaining(set())
+    send(signal.SIGTERM, left)
+    patience = time.monotonic() + GRACE_SECONDS
+    while (left := remaining(left)) and time.monotonic() < patience + GRACE_SECONDS:
+        if time.monotonic() > patience:
+            send(signal.SIGKILL, left)
+        time.sleep(0.02)
+    return not left
 
 
 @command
@@ -118,11 +166,14 @@ def jobs(context: Context, argument: str) -> None:
     """list background jobs; stop N ends one"""
     if sys.platform != "linux":
         raise UsageError("/jobs works only on Linux. /new ends all background jobs.")
-    running = context.state(Jobs).running()
+    state = context.state(Jobs)
+    running = state.running()
     if not argument:
-        return context.notice("\n".join(listing(running)))
-    number = argument.removeprefix("stop").removeprefix("kill").strip()
-    if not number.isdecimal() or int(number) not in running:
-        raise UsageError(f"There is no job {number}. /jobs lists them, and /jobs stop N stops one.")
-    stop(running[int(number)])
+        return context.notice("\n".join(listing(context, running)))
+    if not (wanted := re.fullmatch(r"(?:stop|kill) +(\d{1,9})", argument)):
+        raise UsageError(USAGE)
+    if (number := int(wanted[1])) not in running:
+        raise UsageError(f"There is no job {number}. {USAGE}")
+    if not stop(state, number):
+        raise UsageError(f"Job {number} could not be stopped. It may run as another user.")
     context.notice(f"Stopped job {number}.")
