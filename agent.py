@@ -4046,9 +4046,9 @@ def git_settings(workdir: Path, *options: str) -> list[tuple[str, str]] | None:
     return None if listed is None else [(key, value) for key, _, value in entries]
 
 
-def named_by_git_settings(root: Path) -> Iterator[Path]:
+def named_by_git_settings(workdir: Path, root: Path) -> Iterator[Path]:
     """Hooks and further settings that a repository keeps outside its git folder."""
-    for key, value in git_settings(root, "config") or ():
+    for key, value in git_settings(workdir, "-C", str(root), "config") or ():
         if key == "core.hookspath":
             hooks = (root / os.path.expanduser(value)).resolve()
             yield hooks.parent if hooks.name == "_" else hooks  # husky's run those beside them
@@ -4064,6 +4064,7 @@ def is_harmless_setting(key: str, value: str) -> bool:
 # --- The safety copy
 
 GIT_OBJECT = re.compile(r"/objects/([\da-f]{2}/|pack/[^/]*\.(pack|idx)$)")
+MAX_PUT_BACK = 20  # versions of one file
 NOT_HISTORY = re.compile(rf"(worktrees/[^/]+/)?({'|'.join(GIT_CONTROLS)})(/.*)?|.*\.lock")
 
 
@@ -4079,13 +4080,13 @@ class Copies(NamedTuple):
             return self.folder / path.relative_to(self.workdir)
         return self.folder / "beyond the workdir" / path.relative_to(path.anchor)
 
-    def update(self, before: Mapping[str, object], now: Mapping[str, object], link: bool = False) -> None:
+    def update(self, before: Mapping[str, object], now: Mapping[str, object]) -> None:
         for name in before.keys() - now.keys():
             self.of(name).unlink(missing_ok=True)
         for name in now:
             if now[name] != before.get(name):
                 with contextlib.suppress(OSError):
-                    mirror(Path(name), self.of(name), link)
+                    mirror(Path(name), self.of(name))
 
     def restore(self, name: str, existed: bool) -> None:
         path = Path(name)
@@ -4126,14 +4127,14 @@ class WatchedFiles:
 class History:
     """One repository's objects and refs. It is harmed when a commit can no longer be reached."""
 
-    def __init__(self, folder: Path, copies: Copies, link: bool) -> None:
+    def __init__(self, folder: Path, copies: Copies) -> None:
         self.folder = folder
         self.copies = copies
-        self.link = link  # whether links will do for copies of its objects
         self.inode = folder.stat().st_ino
         self.watcher = Watcher(folder)
         self.files: dict[str, tuple[int, int]] = {}  # size and time
         self.tips: set[str] = set()  # of every branch and tag that has been seen
+        self.stashes: set[str] = set()  # that the turn began with
         self.is_current = False
 
     def ask(self, *arguments: str, given: str = "") -> bytes | None:
@@ -4157,7 +4158,13 @@ class History:
     def has_lost_a_tip(self) -> bool:
         """What an amend or a rebase replaces is still in the reflog, so it is not lost."""
         query = ("rev-list", "-1", "--stdin", "--not", "--all", "--reflog")
-        return bool(self.tips) and self.ask(*query, given="\n".join([*self.tips, ""])) != b""
+        wanted = self.tips | self.stashes
+        return bool(wanted) and self.ask(*query, given="\n".join([*wanted, ""])) != b""
+
+    def stashes_now(self) -> set[str]:
+        if not (self.folder / "logs/refs/stash").exists():
+            return set()
+        return set((self.ask("rev-list", "--walk-reflogs", "refs/stash") or b"").decode().split())
 
     def has_lost_an_object(self, changed: Iterable[str], now: Mapping[str, tuple[int, int]]) -> bool:
         objects = [name for name in changed if name in self.files and GIT_OBJECT.search(name)]
@@ -4174,12 +4181,8 @@ class History:
         return same_content(Path(name), self.copies.of(name))
 
     def store(self, now: dict[str, tuple[int, int]]) -> None:
-        def part(files: dict[str, tuple[int, int]], objects: bool) -> dict[str, tuple[int, int]]:
-            return {name: files[name] for name in files if bool(GIT_OBJECT.search(name)) == objects}
-
         if now != self.files:
-            self.copies.update(part(self.files, True), part(now, True), self.link)
-            self.copies.update(part(self.files, False), part(now, False))
+            self.copies.update(self.files, now)
             self.copies.of(f"{self.folder}/refs").mkdir(parents=True, exist_ok=True)  # git needs it
             listed = self.ask("for-each-ref", "--format=%(objectname)", "refs/heads", "refs/tags")
             self.tips.update((listed or b"").decode().split())
@@ -4187,20 +4190,54 @@ class History:
         self.is_current = True
 
     def accept(self) -> None:
+        self.stashes = self.stashes_now()
         if (now := self.survey()) is not None:
             if self.has_lost_a_tip():
                 self.tips.clear()
             self.store(now)
 
-    def harm(self) -> list[str]:
+    def harm(self, pops_a_stash: bool) -> list[str]:
         """The files that would have to be put back; none if all is well."""
         if (now := self.survey()) is None:
             return []
+        if pops_a_stash:
+            self.stashes &= self.stashes_now()
         changed = {name for name, _ in now.items() ^ self.files.items()}
         if changed and (self.has_lost_a_tip() or self.has_lost_an_object(changed, now)):
             return [name for name in changed if name in self.files or not GIT_OBJECT.search(name)]
         self.store(now)
         return []
+
+
+class PutBack(NamedTuple):
+    """A command's change to one of git's controls, which is out of the way until it is allowed."""
+
+    name: str
+    before: bytes
+    aside: Copies  # which lacks the file if the command deleted it
+
+    @property
+    def changed(self) -> Path:
+        return self.aside.of(self.name)
+
+    def apply(self) -> None:
+        """Settings are merged, as they may have changed again since."""
+        path = Path(self.name)
+        if not (path.name.startswith("config") and path.is_file() and self.changed.is_file()):
+            return self.aside.restore(self.name, existed=os.path.lexists(self.changed))
+        base = self.aside.folder / "before"
+        base.write_bytes(self.before)
+        files = map(str, (path, base, self.changed))
+        merged = git(self.aside.workdir, "--git-dir=/nowhere", "merge-file", "--union", "-p", *files)
+        write_bytes(path, self.changed.read_bytes() if merged is None else merged)
+
+    def in_words(self) -> str:
+        if self.changed.is_symlink():
+            return f"a link to {os.readlink(self.changed)}"
+        if not self.changed.is_file():
+            return "deleted"
+        old, new = (decode(data[:MB]).splitlines() for data in (self.before, self.changed.read_bytes()))
+        return "\n".join(list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:])
 
 
 class SafetyCopy:
@@ -4213,8 +4250,8 @@ class SafetyCopy:
         self.protected = WatchedFiles(self.copies)
         self.controls = WatchedFiles(self.copies)
         self.histories: dict[Path, History] = {}
-        self.withheld: set[str] = set()  # controls that were put back, and are still to be asked about
-        self.aside = self.copies.beside()  # those as a command made them
+        self.put_back: list[PutBack] = []  # still to be asked about
+        self.remotes: dict[tuple[str, str], str] = {}  # each address that has been seen
         self.paths: Sequence[Path] = ()
         self.entries: Sequence[Path] = ()  # each .git
         self.named: Sequence[Path] = ()  # the controls that settings name
@@ -4239,12 +4276,13 @@ class SafetyCopy:
         paths += [entry for entry in self.entries if entry.is_symlink() or entry.is_file()]
         return survey(filter(self.is_exposed, [*paths, *self.named]))
 
-    def accept(self, history_too: bool) -> None:
+    def accept(self, history_too: bool, controls_too: bool) -> None:
         """Take all as it is now to be what the person wants."""
         with self.lock:
             is_first = not (self.histories or self.controls.files or self.protected.files)
             self.protected.accept(self.survey_protected())
-            self.controls.accept(self.survey_controls())
+            if controls_too:
+                self.controls.accept(self.survey_controls())
             folders = [folder for folder in self.git_folders() if (folder / "objects").is_dir()]
             for gone in self.histories.keys() - folders if history_too else ():
                 self.forget(gone)
@@ -4256,8 +4294,7 @@ class SafetyCopy:
 
     def history_of(self, folder: Path) -> History:
         if folder not in self.histories:
-            is_nested = self.workdir in folder.parent.parents and ".git" not in folder.parent.parts
-            self.histories[folder] = History(folder, self.copies, link=is_nested)
+            self.histories[folder] = History(folder, self.copies)
         return self.histories[folder]
 
     def forget(self, folder: Path) -> None:
@@ -4279,10 +4316,11 @@ class SafetyCopy:
         old = settings_in(self.copies.of(name)) if name in self.controls.files else []
         if new is None or old is None:
             return False
-        added = set(new) - set(old)
-        remotes = {key for key, _ in old if re.fullmatch(r"remote\..+\.url", key)}
-        if remotes.intersection(key for key, _ in added):  # the next push would go elsewhere
-            return False
+        for key, value in [*old, *sorted(set(new) - set(old))]:
+            if re.fullmatch(r"remote\..+\.url", key):
+                known = self.remotes.setdefault((name, key), value)
+                if known != value and (key, value) not in old:  # the next push would go elsewhere
+                    return False
 
         def others(settings: list[tuple[str, str]]) -> list[tuple[str, str]]:
             return [pair for pair in settings if not self.is_harmless_in(Path(name).parent, *pair)]
@@ -4308,7 +4346,8 @@ class SafetyCopy:
         if path.name == "commondir":
             return path.parents[1].name == "worktrees" and common_folder(path.parent) == path.parents[2]
         namesakes = (known for known in self.controls.files if known.endswith(f"/{path.name}"))
-        is_moved = any(self.controls.is_like(path, known) for known in namesakes)
+        gone = itertools.filterfalse(os.path.lexists, namesakes)
+        is_moved = any(self.controls.is_like(path, known) for known in gone)
         return is_moved or bool(re.fullmatch(LFS_HOOK, path.read_bytes()))
 
     def is_missed(self, name: str) -> bool:
@@ -4320,44 +4359,59 @@ class SafetyCopy:
         has_git_folder = any(home and os.path.isfile(f"{home}/HEAD") for home in homes)
         return has_git_folder or any(map(path.is_relative_to, self.named))
 
+    def is_unwanted(self, name: str, exists: bool) -> bool:
+        if name.endswith(".sample"):  # git never runs those
+            return False
+        return not self.is_harmless(name) if exists else self.is_missed(name)
+
+    def take_out(self, name: str) -> None:
+        """Put one control back as it was, and keep the command's version."""
+        aside = self.put_back[0].aside if self.put_back else self.copies.beside()
+        earlier = [change for change in self.put_back if change.name == name]
+        if earlier:
+            aside = aside._replace(folder=aside.folder / f"change {len(earlier) + 1}")
+        if len(earlier) < MAX_PUT_BACK and not any(same_content(Path(name), one.changed) for one in earlier):
+            aside.update({}, {name: True})
+            old = self.copies.of(name)
+            before = old.read_bytes() if name in self.controls.files and old.is_file() else b""
+            self.put_back.append(PutBack(name, before, aside))
+        self.copies.restore(name, existed=name in self.controls.files)
+
     def put_back_controls(self, deleted_too: bool) -> None:
-        """At once, as an editor may run git at any moment. The command's versions are set aside."""
+        """At once, as an editor may run git at any moment. Only what has been judged is accepted."""
         with self.lock:
-            now = self.survey_controls()
-            if now == self.controls.files:
-                return
-            for name in self.controls.changed(now):
-                if name.endswith(".sample"):  # git never runs those
-                    continue
-                is_missed = deleted_too and name not in now and self.is_missed(name)
-                if is_missed or (name in now and not self.is_harmless(name)):
-                    self.aside.update({}, {name: 1})
-                    self.copies.restore(name, existed=name in self.controls.files)
-                    self.withheld.add(name)
-            # Those that went with their repository are kept, in case it is put back.
-            self.controls.accept(self.controls.files | self.survey_controls())
+            for _ in range(3):  # putting back a .git file shows other folders
+                now = self.survey_controls()
+                changed = [name for name in self.controls.changed(now) if deleted_too or name in now]
+                unwanted = [name for name in changed if self.is_unwanted(name, exists=name in now)]
+                for name in unwanted:
+                    self.take_out(name)
+                    now.pop(name, None)
+                touched = [name for name in now if now[name] != self.controls.files.get(name)]
+                again = survey(map(Path, touched))
+                # Those that went with their repository are kept, in case it is put back.
+                judged = {name: now[name] for name in touched if again.get(name) == now[name]}
+                self.controls.accept(self.controls.files | judged)
+                if not unwanted:
+                    return
 
-    def settle_controls(self, apply: bool) -> Path:
-        """Returns where the command's versions stay, if they are not applied."""
+    def apply(self, changes: list[PutBack]) -> None:
         with self.lock:
-            aside, names = self.aside, self.withheld
-            self.aside = self.copies.beside()
-            self.withheld = set()
-            if apply:
-                for name in names:
-                    aside.restore(name, existed=os.path.lexists(aside.of(name)))
-                shutil.rmtree(aside.folder, ignore_errors=True)
-                self.controls.accept(self.survey_controls())
-            return aside.folder
+            for change in changes:
+                change.apply()
+            shutil.rmtree(changes[0].aside.folder, ignore_errors=True)
+            names = {change.name for change in changes}
+            others = {name: known for name, known in self.controls.files.items() if name not in names}
+            self.controls.accept(others | survey(map(Path, names)))
 
-    def harm(self) -> list[str]:
+    def harm(self, pops_a_stash: bool) -> list[str]:
         """The protected files and the history that would have to be put back."""
         with self.lock:
             harmed = self.protected.changed(self.survey_protected())
             for folder, history in list(self.histories.items()):
                 if not folder.is_dir() and self.follow_move(history):
                     continue
-                if lost := history.harm():
+                if lost := history.harm(pops_a_stash):
                     controls = (name for name in self.controls.files if name.startswith(f"{folder}/"))
                     harmed += [*lost, *itertools.filterfalse(os.path.lexists, controls)]
             return sorted(set(harmed))
@@ -4396,7 +4450,7 @@ def same_content(path: Path, copy: Path) -> bool:
     return False
 
 
-def mirror(source: Path, copy: Path, link: bool = False) -> None:
+def mirror(source: Path, copy: Path) -> None:
     """Copy a file unless it is there already. A large one, such as a git pack, is only linked."""
     status = source.lstat()
     with contextlib.suppress(OSError):
@@ -4406,7 +4460,7 @@ def mirror(source: Path, copy: Path, link: bool = False) -> None:
         copy.unlink()
     copy.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):
-        if link or status.st_size > MAX_FILE or "/lfs/objects/" in source.as_posix():
+        if status.st_size > MAX_FILE or "/lfs/objects/" in source.as_posix():
             return os.link(source, copy)
     shutil.copy2(source, copy, follow_symlinks=False)
 
@@ -4930,6 +4984,9 @@ class Approvals:
                     answered.set_result(None)
                 except Refusal as refusal:
                     answered.set_exception(refusal)
+                except BaseException:
+                    answered.set_exception(Refusal("The user interrupted the question."))
+                    raise
 
     def remember(self, rule: str) -> None:
         self.settings.remember(self.settings.folder_id, list(dict.fromkeys([*self.remembered(), rule])))
@@ -4944,6 +5001,10 @@ class Approvals:
 MIRROR_SETTINGS = (".npmrc", ".m2/settings.xml", ".gradle/gradle.properties")
 OUR_VARIABLES = re.compile(r"(ANTHROPIC|OPENAI|LANGFUSE)_")
 NO_LOGIN = re.compile(r"(?i)\b(E?401|ENEEDAUTH|unauthori[sz]ed|authenticat\w+|auth login)\b")
+XML_SETTING = r"(?s)<(?P<name>[\w.-]+)>(?P<value>\s*<!\[CDATA\[.*?\]\]>\s*|[^<]*)</\1>"
+XML_PASSWORD = r"(?i)<[\w.-]*(?:password|passphrase|value)>\s*(?:<!\[CDATA\[)?([^<\s$\]]+)"
+LINE_SETTING = r"(?m)^(?P<name>[^=\n]+(?==)|[\w.-]+(?=[ \t]*:))[ \t]*[=:](?P<value>(.*\\\r?\n)*.*)"
+LACKS_SOMETHING = r"(?im)^.*\b(not set|unset|missing|undefined|skipp\w+|the sandbox hides)\b.*"
 URL_LOGIN = r"(?<=://)[^/\s<>]+@"
 
 
@@ -5009,9 +5070,9 @@ class Withheld:
 
         self.secrets.learn_file(text)
         text = re.sub(r"(?s)<!--.*?-->|<servers>.*?</servers>|(?m:^[ \t]*[#;].*?$)", "", text)
-        text = re.sub(r"<(?P<name>[\w.-]+)>(?P<value>[^<]*)</\1>", emptied, text)
+        text = re.sub(XML_SETTING, emptied, text)
         if not text.lstrip().startswith("<"):
-            text = re.sub(r"(?m)^(?P<name>[^=\n]+)=(?P<value>(.*\\\r?\n)*.*)", emptied, text)
+            text = re.sub(LINE_SETTING, emptied, text)
         return re.sub(URL_LOGIN, "", text)
 
     def make(self, path: Path, allowed: Collection[str]) -> StandIn:
@@ -5023,7 +5084,7 @@ class Withheld:
             made = self.of_env_file(text, allowed)
             is_whole = made.data.decode() == text.replace("\r\n", "\n")
             return made._replace(data=data) if is_whole else made
-        for secret in re.findall(r"<(?:password|passphrase|value)>\s*([^<\s$]+)", text):
+        for secret in re.findall(XML_PASSWORD, text):
             self.secrets.learn({"PASSWORD": secret})
         shown = self.of_mirror_settings(text)
         if self.mirrors[path] in allowed or shown == text:
@@ -5076,7 +5137,11 @@ class Withheld:
         in_files = [*made.withheld for made in self.in_files().values()] if files_too else []
         variables = self.variables(outside=not files_too).keys() - self.exports().keys()
         names = sorted({*in_files, *variables})
-        words = set(re.findall(r"\w+", f"{command} {ran.output[-8000:]}"))
+        complaints = [ran.output[-8000:]]
+        if not ran.status:  # it may only have shown code that uses one
+            complaints = [line[0] for line in re.finditer(LACKS_SOMETHING, complaints[0])]
+        used = re.findall(r"(?:\$\{?|printenv )(\w+)", command)
+        words = {*used, *re.findall(r"\w+", " ".join([*complaints, command if ran.status else ""]))}
         if named := [name for name in names if name in words]:
             return named
         if ran.status and NO_LOGIN.search(ran.output[-4000:]):
@@ -5169,7 +5234,7 @@ class Shells:
             roots=(*space.roots, *space.git_folders),
             protected=space.enforced,
             hidden=hidden,
-            stand_ins={} if access == "outside" else space.withheld.stand_ins(),
+            stand_ins=space.withheld.stand_ins(),  # which also learns their secrets, for the masks
             read_only=space.read_only,
             network=access == "network" or self.settings.flags.allow_network,
             identities=tuple(os.stat(path).st_ino for path in mounted),
@@ -5399,6 +5464,8 @@ class Workspace:
         self.snapshots = Snapshots(self.workdir, store, [*self.private, self.scratch])
         self.safety_copy: SafetyCopy | None = None
         self.closing = threading.Event()
+        self.unchecked = False  # whether the sandbox has run anything since git's controls were checked
+        self.had_jobs = False  # since the workdir was last scanned for new repositories
         self.turn = TurnChanges(self.snapshots, emit, self.get_ready, self.find_protected)
         self.approvals = Approvals(settings, self.turn)
         self.withheld = Withheld(self)
@@ -5545,7 +5612,8 @@ class Workspace:
         self.git_folders = (*own, *filter(None, map(shared_git_folder, self.roots)))
         enforced += filter(Path.is_file, entries)
         for folder in self.git_folders:
-            enforced += [folder / "hooks"] if not (folder / "hooks").is_symlink() else []
+            if not ((folder / "hooks").is_symlink() or "protected" in self.flags.allow):
+                enforced.append(folder / "hooks")
             enforced += large_packs(folder)
         self.enforced = tuple(filter(Path.exists, enforced))
 
@@ -5648,22 +5716,30 @@ class Workspace:
             write_bytes(path, data)
 
     @contextlib.contextmanager
-    def with_consent(self) -> Iterator[None]:
+    def with_consent(self, controls_too: bool = True) -> Iterator[None]:
         """What changes in the block is what the person wants."""
         with self.safety_copy.lock if self.safety_copy else contextlib.nullcontext():
+            self.check_controls()
             try:
                 yield
             finally:
-                self.watch() if self.safety_copy else self.find_protected()
+                self.watch(controls_too=controls_too) if self.safety_copy else self.find_protected()
 
     def get_ready(self) -> None:
-        """While the model thinks. A job that still runs may have harmed history since last turn."""
-        self.watch(history_too=not self.shells.are_busy())
+        """While the model thinks. What has changed is the person's, unless a job was running."""
+        if self.safety_copy and self.had_jobs:
+            with self.safety_copy.lock:
+                if not self.unchecked:  # then only a repository that is new can be a job's
+                    self.safety_copy.controls.accept(self.safety_copy.survey_controls())
+                self.unchecked = True
+                self.check_controls()
+        self.watch(history_too=not self.had_jobs)
+        self.had_jobs = self.shells.are_busy()
         if self.shells.sandbox and "sandbox" not in self.shells.running:
             with contextlib.suppress(Exception):  # the first command reports it
                 self.shells.shell("sandbox")
 
-    def watch(self, history_too: bool = True) -> None:
+    def watch(self, history_too: bool = True, controls_too: bool = True) -> None:
         """Take the protected paths as they are now to be what the person wants."""
         self.find_protected()
         sandbox = self.shells.sandbox
@@ -5676,24 +5752,38 @@ class Workspace:
             copy.paths = [path for path in watched if path not in (*copy.enforced, Path(sys.prefix).resolve())]
             copy.writable = (*self.roots, *self.git_folders, self.scratch / "tmp")
             copy.entries = self.git_entries()
-            repositories = (root for root in self.roots if (root / ".git").exists())
-            named = (*named_by_git_settings(root) for root in repositories)
+            tops = [*self.above[-1:], *(entry.parent for entry in copy.entries)]
+            repositories = (top for top in dict.fromkeys(tops) if (top / ".git").exists())
+            named = (*named_by_git_settings(self.workdir, top) for top in repositories)
             copy.named = [path for path in named if not self.workdir.is_relative_to(path)]
-            copy.accept(history_too)
+            copy.accept(history_too, controls_too)
         if not self.safety_copy:
             self.safety_copy = copy
             in_background(lambda: self.guard_git(copy))
         self.snapshots.spare_git = self.copy_folder / ".git"
 
+    def check_controls(self, in_passing: bool = False) -> None:
+        """If the sandbox may have changed them. In passing, a repository may be half deleted."""
+        if not (copy := self.safety_copy) or "protected" in self.flags.allow:
+            return
+        with copy.lock:
+            is_busy = self.shells.are_busy()
+            if is_busy or self.unchecked:
+                if not in_passing:
+                    copy.entries = self.git_entries()
+                copy.put_back_controls(deleted_too=not (in_passing and is_busy))
+            self.unchecked = is_busy
+
     def guard_git(self, copy: SafetyCopy) -> None:
         """For as long as anything runs in the sandbox, also between turns."""
-        was_busy = False
         while not self.closing.wait(PULSE_SECONDS) and copy is self.safety_copy:
-            is_busy = self.shells.are_busy()
+            known = len(copy.put_back)
             with contextlib.suppress(OSError):
-                if is_busy or was_busy:
-                    copy.put_back_controls(deleted_too=False)
-            was_busy = is_busy
+                self.check_controls(in_passing=True)
+            if not self.turn.under_way:
+                for change in copy.put_back[known:]:
+                    name = self.snapshots.name_of(Path(change.name))
+                    self.warn(f"{name} changed while a job ran, and was put back. The next command asks.")
 
     @functools.cached_property
     def copy_folder(self) -> Path:
@@ -5709,47 +5799,46 @@ class Workspace:
                 return copies / name
         raise AssertionError
 
-    def check_protected(self, output: str, may_discard: bool = False) -> None:
+    def check_protected(self, command: str, output: str, may_discard: bool = False) -> None:
         """Stop the turn if a command changed what git runs, or harmed history or a protected file."""
         if not (copy := self.safety_copy):
             return
         copy.entries = self.git_entries()
-        copy.put_back_controls(deleted_too=True)
-        harmed = [] if may_discard else copy.harm()
-        if harmed or copy.withheld:
+        self.unchecked = True
+        self.check_controls()
+        self.had_jobs |= self.shells.are_busy()
+        pops_a_stash = bool(re.search(r"\bstash\s+(pop|branch)\b", command))
+        harmed = [] if may_discard else copy.harm(pops_a_stash)
+        if harmed or copy.put_back:
             self.emit(ToolOutput(output[-2000:]))
         faults = [self.ask_about_controls(copy), self.offer_copy(copy, harmed) if harmed else ""]
         if may_discard:
-            self.watch()
+            self.watch(controls_too=False)
         if any(faults):
             raise Stop("failed", " ".join(filter(None, faults)))
 
     def ask_about_controls(self, copy: SafetyCopy) -> str:
         """They have been put back already. Returns the fault, unless the person allows the change."""
-        if not copy.withheld:
+        with copy.lock:
+            changes = sorted(copy.put_back, key=lambda change: change.name)
+            copy.put_back = []
+        if not changes:
             return ""
-        names = {name: self.snapshots.name_of(Path(name)) for name in sorted(copy.withheld)}
-        shown = [f"{names[name]}\n{self.added_lines(name, copy.aside.of(name))}" for name in list(names)[:6]]
+        names = [self.snapshots.name_of(Path(change.name)) for change in changes]
+        room = max(8000 // len(changes), 200)
+        parts = (f"{name}\n{clip(change.in_words(), room)}" for name, change in zip(names, changes, strict=True))
         title = "a command's change to what git runs outside the sandbox"
         try:
-            self.approvals.approve(Question(title, "\n".join(shown), "--allow protected"))
+            self.approvals.approve(Question(title, self.secrets.mask("\n".join(parts)), "--allow protected"))
         except Refusal:
-            kept = copy.settle_controls(apply=False)
+            listed = first_few(list(dict.fromkeys(names)), 6)
             return (
-                f"A command changed what git runs outside the sandbox: {first_few([*names.values()], 6)}. "
-                f"That was put back, and --allow protected allows it; the changed copy is in {kept}."
+                f"A command changed what git runs outside the sandbox: {listed}. That was put back, "
+                f"and --allow protected allows it; the changed copy is in {changes[0].aside.folder}."
             )
-        copy.settle_controls(apply=True)
-        self.watch(history_too=False)
-        return ""
-
-    def added_lines(self, name: str, changed: Path) -> str:
-        if changed.is_symlink() or not changed.is_file():
-            return f"a link to {os.readlink(changed)}" if changed.is_symlink() else "deleted"
-        old = decode(Path(name).read_bytes()).splitlines() if os.path.isfile(name) else []
-        new = decode(changed.read_bytes()[:MB]).splitlines()
-        lines = list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]
-        return clip(self.secrets.mask("\n".join(lines)), 4000)
+        copy.apply(changes)
+        with self.with_consent():  # the new settings may name further files
+            return ""
 
     def offer_copy(self, copy: SafetyCopy, harmed: list[str]) -> str:
         names = (self.snapshots.name_of(Path(name)) for name in harmed)
@@ -5800,12 +5889,11 @@ class Workspace:
         with contextlib.suppress(Exception):
             wait_for(self.shells.choosing, 1)
         self.closing.set()
-        was_busy = self.shells.are_busy()
+        self.unchecked |= self.shells.are_busy()
         self.shells.close_all()
         if copy := self.safety_copy:
             with contextlib.suppress(OSError):
-                if was_busy:
-                    copy.put_back_controls(deleted_too=False)
+                self.check_controls()
             self.approvals.ask = None
             if fault := self.ask_about_controls(copy):
                 self.warn(fault)
@@ -5964,7 +6052,9 @@ def danger_of_command(workspace: Workspace, command: str) -> str:
 
 def changes_repository(workspace: Workspace, command: str, top: Path) -> bool:
     for step in steps_of(workspace, command):
-        if step.program == "git" and GIT_WRITES.intersection(own_arguments(step.words)[:1]):
+        subcommand = own_arguments(step.words)[:2]
+        only_looks = subcommand in (["stash", "list"], ["stash", "show"])
+        if step.program == "git" and GIT_WRITES.intersection(subcommand[:1]) and not only_looks:
             if repository_root(step.folder.resolve()) == top:
                 return True
     return False
@@ -6003,18 +6093,22 @@ def clear_command(workspace: Workspace, command: str, access: Access) -> tuple[A
         raise ToolError(f"A command needs {limits}. Put long text in a file.")
     workspace.secrets.unmask(command)  # raises if it holds a mask
     access = usable_access(workspace, access)
-    top = workspace.rest_of_repository
-    if top and access != "outside" and not workspace.read_only:
-        if changes_repository(workspace, command, top):  # half of a checkout would fail
-            workspace.ask_for_folder(top)
-
+    top = None if access == "outside" or workspace.read_only else workspace.rest_of_repository
+    if top and not changes_repository(workspace, command, top):  # if so, half a checkout would fail
+        top = None
     danger = danger_of_command(workspace, command)
     if danger and not workspace.approvals.allowed("destructive"):
         place = {"sandbox": "", "network": " with the network", "outside": " outside the sandbox"}
         title = f"a command{place[access]} that {danger}"
-        workspace.approvals.approve(Question(title, command, "--allow destructive"))
+        if top:
+            title += ", and from now on changes in the rest of this repository"
+        question = Question(title, command, "--allow destructive")
+        workspace.approvals.approve(question)
+        workspace.approvals.granted += [f"folder: {top}"] if top else []
     else:
         ask_for_access(workspace, command, access, bool(danger))
+    if top:
+        workspace.ask_for_folder(top)
     return access, bool(danger)
 
 
@@ -6034,23 +6128,38 @@ def stand_ins_copied(workspace: Workspace, command: str) -> list[str]:
     return [f"any copy of {workspace.snapshots.name_of(path)}" for path in copied]
 
 
+def paths_in_error(line: str) -> list[str]:
+    """The likeliest first: one in quotes, one that ends before a colon, and then any."""
+    line = re.sub(r"^/\S+: (?=\d+: |line \d+: |cannot )", "", line)  # the program that complains
+    start = r"(?:\.\.)?/"
+    quoted = re.findall(rf"""['"‘`]({start}[^'"’`]*)['"’`]""", line)
+    before_colon = re.findall(rf"(?:^| )({start}[^:'\"]*): ", line)
+    words = re.findall(rf"(?<![\w.:/]){start}[^\s'\"`’:,)]+", line)
+    return (quoted or before_colon or words)[::-1][:5]
+
+
+def folder_to_ask_for(workspace: Workspace, real: Path) -> Path | None:
+    if any(map(real.is_relative_to, workspace.private)) or workspace.is_own(real):
+        return None
+    top = workspace.rest_of_repository
+    if top and real.is_relative_to(top):
+        return top
+    home = Path.home().resolve()
+    is_programs_own = real.parent == home and real.name.startswith(".") and not os.path.exists(real)
+    folder = real if is_programs_own or os.path.isdir(real) else real.parent
+    return None if home.is_relative_to(folder) else folder
+
+
 def blocked_path_note(workspace: Workspace, line: str) -> str:
     """The narrowest request that would do, by the path that an error names."""
     if workspace.read_only:
         return "This is read-only mode."
-    for written in re.findall(r"(?<![\w.:/])(?:\.\.)?/[^\s'\"`’:,)]+", line)[::-1][:5]:
-        real = Path(os.path.realpath(workspace.workdir / written))
-        if any(map(real.is_relative_to, workspace.private)) or workspace.is_own(real):
-            continue
-        top = workspace.rest_of_repository
-        folder = top if top and real.is_relative_to(top) else real if os.path.isdir(real) else real.parent
-        if Path.home().resolve().is_relative_to(folder) and not os.path.exists(real) and real.name[0] == ".":
-            folder = real  # a program's own folder in the home folder
-        if not Path.home().resolve().is_relative_to(folder):
+    for written in paths_in_error(line):
+        if folder := folder_to_ask_for(workspace, Path(os.path.realpath(workspace.workdir / written))):
             request = f"ask_for={json.dumps(str(folder), ensure_ascii=False)}"
             return (
-                "The sandbox lets commands write only in the workdir and $TMPDIR. If the task needs it, "
-                f'call bash again with {request} to ask the user; access="outside" is the last resort.'
+                "The sandbox lets commands write only in the workdir and $TMPDIR. If the task needs "
+                f'it, call bash again with {request} to ask the user; access="outside" is the last resort.'
             )
     protects = "credentials, git's hooks, .env and all outside the workdir and $TMPDIR"
     return f"The sandbox may have blocked this: it protects {protects}. {ASK_FOR_OUTSIDE}"
@@ -6107,7 +6216,8 @@ def run_command(workspace: Workspace, command: str, timeout: float, access: Acce
     """Approve it, run it under undo's eye, and check the protected paths."""
     access, may_discard = clear_command(workspace, command, access)
     is_outside = access == "outside"
-    consent = workspace.with_consent() if is_outside else contextlib.nullcontext()
+    # While a job runs in the sandbox, a change to git's controls could be its doing.
+    consent = workspace.with_consent(not workspace.shells.are_busy()) if is_outside else contextlib.nullcontext()
     try:
         with consent, workspace.turn.watching():
             if (is_outside or may_discard) and ERASES_BLOBS.search(command):
@@ -6115,9 +6225,9 @@ def run_command(workspace: Workspace, command: str, timeout: float, access: Acce
             ran = workspace.shells.execute(command, timeout, access, tokens)
         workspace.turn.background |= ran.lingers or bool(IN_BACKGROUND.search(command))
     except KeyboardInterrupt as interrupt:
-        workspace.check_protected(str(interrupt))
+        workspace.check_protected(command, str(interrupt))
         raise
-    workspace.check_protected(ran.output, may_discard)
+    workspace.check_protected(command, ran.output, may_discard)
 
     notes = list(sandbox_notes(workspace, command, access, ran))
     if ran.status is None:
@@ -7860,7 +7970,8 @@ def load_plug_ins(context: Context) -> None:
     defaults = argparse.ArgumentParser(add_help=False)
     for name, options in context.plug_ins.flags.items():
         with contextlib.suppress(argparse.ArgumentError, TypeError, ValueError):  # named when it is parsed
-            defaults.add_argument(name, **options | {"required": False})
+            optional: Json = options | {"required": False}
+            defaults.add_argument(name, **optional)
     defaults.parse_args([], context.settings.flags)  # for an agent that no command line started
 
 
