@@ -25,6 +25,17 @@ def lock(folder: Path, cleanup: contextlib.ExitStack) -> bool:
     return False
 
 
+def note_use(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # the person may have deleted it to free the space
+        os.utime(folder)
+
+
+def last_use(folder: Path) -> float:
+    with contextlib.suppress(OSError):
+        return folder.stat().st_mtime
+    return 0
+
+
 def size_of(folder: Path) -> int:
     total = 0
     for parent, _, files in os.walk(folder):
@@ -55,36 +66,45 @@ def delete(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def measure(folder: Path) -> None:
+    """At most once an hour, and only if it has been used since, or shortly before, the last time."""
+    record = folder.with_suffix(".size")
+    measured = record.stat().st_mtime if record.exists() else 0
+    if measured < min(last_use(folder) + MEASURE_SECONDS, time.time() - MEASURE_SECONDS):
+        record.write_text(str(size_of(folder)))
+
+
+def discard_if_free(folder: Path) -> None:
+    with contextlib.ExitStack() as cleanup:
+        if lock(folder, cleanup):
+            discard(folder)
+
+
 def tidy(store: Path) -> None:
-    """Measure what was used lately, and drop the longest unused until the rest fits."""
+    """Drop what is too old, and the longest unused until the rest fits."""
     folders = [path for path in store.iterdir() if not path.suffix]
     total = 0
-    for folder in sorted(folders, key=os.path.getmtime, reverse=True):
-        record = folder.with_suffix(".size")
-        used = folder.stat().st_mtime
-        measured = record.stat().st_mtime if record.exists() else 0
-        if measured < used + MEASURE_SECONDS and measured < time.time() - MEASURE_SECONDS:
-            record.write_text(str(size_of(folder)))
-        total += recorded_size(folder)
-        with contextlib.ExitStack() as cleanup:
-            is_unwanted = total > MAX_BYTES or used < time.time() - MAX_DAYS * 86400
-            if is_unwanted and lock(folder, cleanup):
-                total -= recorded_size(folder)
-                discard(folder)
+    for folder in sorted(folders, key=last_use, reverse=True):
+        with contextlib.suppress(OSError):  # another agent may be tidying too
+            measure(folder)
+            size = recorded_size(folder)
+            if total + size > MAX_BYTES or last_use(folder) < time.time() - MAX_DAYS * 86400:
+                discard_if_free(folder)
+            total += size if folder.exists() else 0
     for old in store.glob("*.old"):
         delete(old)
 
 
 def claim_folder(context: Context, cleanup: contextlib.ExitStack) -> Path:
     """The project's first that is free. No other project sees it, so none can poison another's."""
-    store = context.settings.data_folder / "layers"
-    store.mkdir(mode=0o700, exist_ok=True)
+    store = context.settings.data_folder.resolve() / "layers"
+    store.mkdir(mode=0o700, parents=True, exist_ok=True)
     folders = (store / f"{context.settings.folder_id}-{number}" for number in itertools.count())
     folder = next(folder for folder in folders if lock(folder, cleanup))
     if recorded_size(folder) > MAX_BYTES and folder.exists():
         discard(folder)
     folder.mkdir(exist_ok=True)
-    folder.touch()
-    cleanup.callback(folder.touch)
+    note_use(folder)
+    cleanup.callback(note_use, folder)
     in_background(lambda: tidy(store))
     return folder
