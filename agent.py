@@ -5007,6 +5007,18 @@ LINE_SETTING = r"(?m)^(?P<name>[^=\n]+(?==)|[\w.-]+(?=[ \t]*:))[ \t]*[=:](?P<val
 LACKS_SOMETHING = r"(?im)^.*\b(not set|unset|missing|undefined|skipp\w+|the sandbox hides)\b.*"
 URL_LOGIN = r"(?<=://)[^/\s<>]+@"
 
+MOVED_BY = frozendict({  # a folder in the home folder, and the variable that puts it elsewhere
+    ".cargo": "CARGO_HOME", ".gradle": "GRADLE_USER_HOME", ".cache/huggingface": "HF_HOME",
+    ".cache": "XDG_CACHE_HOME", ".config": "XDG_CONFIG_HOME", ".local/share": "XDG_DATA_HOME",
+})  # fmt: skip
+
+
+def places_in_home(name: str, environment: Mapping[str, str]) -> Iterator[Path]:
+    yield Path.home() / name
+    for folder, variable in MOVED_BY.items():
+        if name.startswith(f"{folder}/") and os.path.isabs(environment.get(variable, "")):
+            yield Path(environment[variable], name.removeprefix(f"{folder}/"))
+
 
 class StandIn(NamedTuple):
     """A file as commands may see it."""
@@ -5023,7 +5035,10 @@ class Withheld:
         self.secrets = workspace.secrets
         self.folder = workspace.scratch / "stand-ins"
         self.made: dict[Path, tuple[object, StandIn]] = {}
-        self.mirrors = {(Path.home() / name).resolve(): f"~/{name}" for name in MIRROR_SETTINGS}
+        self.mirrors: dict[Path, str] = {}  # each with the name under which it is allowed
+        for name in MIRROR_SETTINGS:
+            places = places_in_home(name, workspace.settings.environment)
+            self.mirrors |= dict.fromkeys(map(Path.resolve, places), f"~/{name}")
         self.has_told = False
 
     def is_ours(self, name: str) -> bool:
@@ -5162,10 +5177,11 @@ QUIET_COMMANDS = frozendict(
     PYTHONIOENCODING="utf-8",
 )  # fmt: skip
 CACHE_VARIABLES = ("PIP_CACHE_DIR", "UV_CACHE_DIR", "npm_config_cache", "YARN_CACHE_FOLDER", "GOCACHE", "CCACHE_DIR")
-NO_RETRIES = frozendict(  # with no network, an installer would keep trying for minutes
-    npm_config_fetch_retries="0", pnpm_config_fetch_retries="0", PIP_RETRIES="0",
-    UV_HTTP_RETRIES="0", CARGO_NET_RETRY="0",
+RETRY_COUNTS = (
+    "npm_config_fetch_retries", "pnpm_config_fetch_retries", "PIP_RETRIES", "UV_HTTP_RETRIES",
+    "CARGO_NET_RETRY",
 )  # fmt: skip
+RETRY_PAUSES = frozendict(pnpm_config_fetch_retry_mintimeout="500", pnpm_config_fetch_retry_maxtimeout="2000")
 
 
 class Ran(NamedTuple):
@@ -5252,13 +5268,19 @@ class Shells:
             environment |= {name: str(temporary / name.lower()) for name in CACHE_VARIABLES}
         return Sandbox(backend, plan, backend == "bubblewrap" and self.can_layer, environment)
 
+    def retry_limits(self, filters_hosts: bool) -> dict[str, str]:
+        """An installer that is refused would keep trying for minutes."""
+        if filters_hosts and self.workspace.approvals.ask:  # its retries outlast a question
+            return dict(RETRY_PAUSES)
+        return {**dict.fromkeys(RETRY_COUNTS, "1" if filters_hosts else "0"), **RETRY_PAUSES}
+
     def launch(self, access: Access) -> Shell:
         sandbox = self.plain_sandbox("" if access == "outside" else self.sandbox, access)
         if WINDOWS:
             return WindowsShell(sandbox)
         self.prepare(sandbox)
-        if sandbox.backend and not (sandbox.plan.network or sandbox.filters_hosts):
-            sandbox.environment |= NO_RETRIES
+        if sandbox.backend and not sandbox.plan.network:
+            sandbox.environment |= self.retry_limits(sandbox.filters_hosts)
         try:
             shell = PosixShell(sandbox)
             if sandbox.layers:
@@ -5415,7 +5437,7 @@ def make_scratch(roots: Sequence[Path]) -> Path:
 def private_paths(settings: Settings) -> list[Path]:
     """What no tool may read: our own settings and data, and the person's credential stores."""
     paths = [settings.config_folder, settings.data_folder, settings.config_folder / ".env"]
-    paths += [Path.home() / name for name in CREDENTIAL_STORES]
+    paths += [*places_in_home(name, settings.environment) for name in CREDENTIAL_STORES]
     paths += [Path(source.name) for source in settings.sources[:-1]]
     paths = [path for path in dict.fromkeys(map(Path.resolve, paths)) if not settings.workdir.is_relative_to(path)]
     return [path for path in paths if not any(parent in paths for parent in path.parents)]

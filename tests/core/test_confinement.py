@@ -216,3 +216,20 @@ def test_credentials_stay_hidden_when_the_home_folder_is_the_workdir(onefold, sa
         cwd=onefold.home,
     )
     assert edited == "new" and failed(command) and "protected" in tool
+
+
+@each_sandbox
+def test_credentials_stay_hidden_where_a_variable_has_moved_them(onefold, sandbox):
+    use(onefold, sandbox)
+    stores = {"CARGO_HOME": "credentials.toml", "HF_HOME": "token", "XDG_CONFIG_HOME": "gh/hosts.yml"}
+    files = [onefold.write(onefold.outside / variable / name, "dummy-credential") for variable, name in stores.items()]
+    steps = [*(bash(f"cat {file}"), call("read_file", path=str(file))) for file in files]
+    results = onefold.results(*steps, env={variable: onefold.outside / variable for variable in stores})
+    assert len(results) == 6 and not any("dummy-credential" in result for result in results)
+
+
+@each_sandbox
+def test_with_nobody_to_ask_an_installer_is_told_not_to_keep_trying(onefold, sandbox):
+    use(onefold, sandbox)
+    retries = {"bubblewrap": "1 1", "landlock": "0 0"}[sandbox]
+    assert commands(onefold, "echo $PIP_RETRIES $pnpm_config_fetch_retries") == [retries]
