@@ -5040,12 +5040,13 @@ class Withheld:
             places = places_in_home(name, workspace.settings.environment)
             self.mirrors |= dict.fromkeys(map(Path.resolve, places), f"~/{name}")
         self.has_told = False
+        self.variables = functools.cache(self.find_variables)
 
     def is_ours(self, name: str) -> bool:
         ours = name in SETTING_NAMES or name in self.workspace.settings.provider_names
         return ours or bool(OUR_VARIABLES.match(name))
 
-    def variables(self, outside: bool = False) -> dict[str, str]:
+    def find_variables(self, outside: bool) -> dict[str, str]:
         """Those of the person's environment that commands do not get unasked."""
         found = {}
         for name, value in self.workspace.settings.environment.items():
@@ -8187,6 +8188,7 @@ class Agent:
     def start_plug_ins(self) -> None:
         for change in self.plug_ins.hooks["settings"]:
             self.workspace.configure(change(self.context) or self.settings)
+        self.workspace.withheld.variables.cache_clear()  # plug-ins have declared their settings
         notify(self.context, "start")
 
     def prepare_sandbox(self, sandbox: Sandbox) -> None:

@@ -1,13 +1,13 @@
 """Points a toolchain at a folder of ours, which starts cold but lasts, where no layer can lie over its cache."""
 
 import contextlib
+import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from agent import Sandbox
 from onefold_plugins.caches.places import GO, MAVEN, Cache
-
-GO_PROXY = "https://proxy.golang.org,direct"  # Go's own default
 
 
 def link(place: Path, target: Path | None) -> None:
@@ -28,11 +28,21 @@ def as_readable(sandbox: Sandbox, path: Path) -> Path | None:
     return sandbox.plan.stand_ins.get(real) if real in sandbox.plan.hidden else path
 
 
+def usual_go_proxies(sandbox: Sandbox) -> str:
+    """Go's own default, from the go.env at the top of its installation."""
+    go = shutil.which("go", path=sandbox.environment.get("PATH"))
+    with contextlib.suppress(OSError):
+        defaults = (Path(go or "/").resolve().parent.parent / "go.env").read_text(errors="replace")
+        return "".join(re.findall(r"(?m)^GOPROXY=(\S+)", defaults)[-1:])
+    return ""
+
+
 def offer_go_modules(sandbox: Sandbox, real: Path, settings: Mapping[str, str]) -> None:
     """The person's downloads have the layout of a proxy."""
     downloads = Path(settings.get("GOMODCACHE") or real / "pkg/mod", "cache/download")
-    proxies = settings.get("GOPROXY") or GO_PROXY
-    if downloads.is_absolute() and downloads.is_dir() and "@" not in proxies:  # that would export a password
+    proxies = settings.get("GOPROXY") or usual_go_proxies(sandbox)
+    can_go_on = proxies and "@" not in proxies  # that would export a password
+    if can_go_on and downloads.is_absolute() and downloads.is_dir():
         sandbox.environment["GOPROXY"] = f"{downloads.as_uri()},{proxies}"
 
 

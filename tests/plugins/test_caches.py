@@ -245,6 +245,16 @@ def test_go_reads_the_real_modules_before_the_persons_mirror(onefold):
     ]
 
 
+def test_go_goes_on_to_the_default_of_its_own_installation(onefold):
+    use(onefold, "landlock")
+    fill(onefold, "go/pkg/mod/cache/download/old")
+    onefold.write(onefold.outside / "bin/go", "#!/bin/sh\n").chmod(0o755)
+    onefold.write(onefold.outside / "go.env", "# Defaults\nGOPROXY=https://usual.example,direct\n")
+    path = f"{onefold.outside / 'bin'}:{onefold.environment()['PATH']}"
+    [proxies] = commands(onefold, "echo $GOPROXY", env={"PATH": path})
+    assert proxies.endswith("/cache/download,https://usual.example,direct")
+
+
 def test_maven_finds_its_settings_though_the_data_folder_has_a_space(onefold):
     use(onefold, "landlock")
     onefold.write(onefold.home / ".m2/settings.xml", "<settings/>")
