@@ -2881,6 +2881,19 @@ class PosixShell:
             self.process.stdin.flush()
         return future
 
+    def settle(self) -> None:
+        """The runner's fork reports a status just before it exits, and must not be taken for a job."""
+
+        def is_a_fork(process: int) -> bool:
+            with contextlib.suppress(OSError):
+                line = Path(f"/proc/{process}/cmdline").read_bytes()
+                return not line or line.endswith(b"/pipes\0")
+            return False
+
+        deadline = time.monotonic() + 0.5
+        while any(map(is_a_fork, self.processes())) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
     def aside(self, command: str) -> Future[int]:
         """Run a brief command of ours in there, beside any other, and drop its output."""
         return self.send(f"aside{os.urandom(6).hex()}", command)
@@ -5355,6 +5368,8 @@ class Shells:
             job.kill()
             status = None if shell.alive else KILLED
         output = self.report(job.output, 0.25, tokens)
+        if isinstance(shell, PosixShell):
+            shell.settle()
         return Ran(output, status, lingers=not job.output.reading.done())
 
     def follow(self, job: Job, shell: Shell, seconds: float) -> int | None:

@@ -37,10 +37,10 @@ def usual_go_proxies(sandbox: Sandbox) -> str:
     return ""
 
 
-def offer_go_modules(sandbox: Sandbox, real: Path, settings: Mapping[str, str]) -> None:
+def offer_go_modules(sandbox: Sandbox, real: Path, go_env: Mapping[str, str]) -> None:
     """The person's downloads have the layout of a proxy."""
-    downloads = Path(settings.get("GOMODCACHE") or real / "pkg/mod", "cache/download")
-    proxies = settings.get("GOPROXY") or usual_go_proxies(sandbox)
+    downloads = Path(go_env.get("GOMODCACHE") or real / "pkg/mod", "cache/download")
+    proxies = go_env.get("GOPROXY") or usual_go_proxies(sandbox)
     can_go_on = proxies and "@" not in proxies  # that would export a password
     if can_go_on and downloads.is_absolute() and downloads.is_dir():
         sandbox.environment["GOPROXY"] = f"{downloads.as_uri()},{proxies}"
