@@ -1140,7 +1140,7 @@ class Settings:
         variable = f"{maker.usual_prefix}_API_KEY" if maker else "ANTHROPIC_API_KEY or another key"
         return f"No API key is set: put {variable} in {self.config_folder / '.env'}, or start with --local."
 
-    @property
+    @functools.cached_property
     def folder_id(self) -> str:
         return digest_of(os.fsencode(os.path.normcase(self.workdir)))[:16]
 
@@ -4670,10 +4670,11 @@ class TurnChanges:
         self.background = False  # whether a command may have left a process running
 
     def scan_ahead(self) -> None:
-        """Spare the first turn its long scan. Once a turn has begun, this could hide its changes."""
+        """Spare the first turn its long start. Once a turn has begun, this could hide its changes."""
         with self.store.lock:
             if not self.ready:
                 self.snapshots.scan("start")
+                self.on_start()
 
     def begin(self, turn_id: float) -> None:
         """Take the snapshot while the model thinks. Tools wait for it."""

@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 
 from agent import WHOLE_NETWORK, Context, UsageError, command
-lazy from onefold_plugins.network.hosts import HOST_FORMS, host_pattern
+lazy from onefold_plugins.network.hosts import HOST_FORMS, Gate, host_pattern
 
 FORMS = "/allow host NAME | env NAME | folder DIR | network | command PROGRAM SUBCOMMAND | remove N"
+NO_FILTER = "This sandbox cannot filter by host, so only /allow network takes effect in it."
 TITLES = {"outside": "command", "trust": "this project's tools"}
 
 
@@ -111,3 +112,5 @@ def allow(context: Context, argument: str) -> None:
         rule = rule_for(context, argument)
         context.allow(rule)
         context.notice(f"Allowed in this project from now on: {rule.partition(': ')[2]}")
+        if kind == "host" and not context.state(Gate).can_filter:
+            context.notice(NO_FILTER, warning=True)

@@ -22,6 +22,8 @@ def check_hosts(context: Context) -> None:
 
 @hook("sandbox")
 def filter_hosts(context: Context, sandbox: Sandbox) -> None:
+    if sandbox.backend:
+        context.state(Gate).can_filter = sandbox.backend == "bubblewrap"
     if sandbox.backend == "bubblewrap" and not sandbox.plan.network:
         connect(context, sandbox)
 

@@ -54,6 +54,7 @@ class Gate:
         self.noting = threading.Lock()
         self.asking = threading.Lock()  # an installer opens many connections at once
         self.latest_command = ""
+        self.can_filter = True  # until a sandbox starts that cannot
         self.port_matchers: list[Callable[[], None]] = []
 
     def is_allowed(self, context: Context, host: str) -> bool:

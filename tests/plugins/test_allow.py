@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from loopback import Http
 from sandboxes import answer, commands, each_sandbox, failed, linux_only, use
 from script import bash
@@ -104,3 +105,9 @@ def test_bad_input_says_what_is_wrong_and_allows_nothing(onefold):
         for words in inputs:
             assert complaint in repl.ask(f"/allow {words}"), words
     assert NOTHING in repl.ask("/allow")
+
+
+@pytest.mark.parametrize(("sandbox", "warns"), [("bubblewrap", False), ("landlock", True)])
+def test_a_host_that_this_sandbox_cannot_single_out_is_not_allowed_in_silence(onefold, sandbox, warns):
+    use(onefold, sandbox)
+    assert ("cannot filter by host" in onefold.repl().ask("/allow host a.example")) == warns
