@@ -14,7 +14,7 @@ COMMIT = "git -c user.name=A -c user.email=a@example.invalid commit -q"
 
 def member(onefold):
     """The workdir to use: one package of a larger repository."""
-    onefold.write("shared/x.ts", "shared\n")
+    onefold.write("common/x.ts", "common\n")
     onefold.write("packages/app/main.ts", "main\n")
     onefold.commit_all()
     return onefold.work / "packages/app"
@@ -29,17 +29,17 @@ def asked_for(result):
 def test_a_member_reads_the_rest_of_its_repository_and_is_told_how_to_change_it(onefold, sandbox, user):
     use(onefold, sandbox)
     cat, read, log, blocked, *refused = onefold.results(
-        bash("cat ../../shared/x.ts"),
-        call("read_file", path="../../shared/x.ts"),
+        bash("cat ../../common/x.ts"),
+        call("read_file", path="../../common/x.ts"),
         bash("git status --short && git log --format=%s"),
-        bash("echo x > ../../shared/x.ts"),
+        bash("echo x > ../../common/x.ts"),
         bash("echo x > main.ts; git stash"),
-        call("write_file", path="../../shared/y.ts", content="y"),
-        call("bash", command="touch ../../shared/y.ts", ask_for="../../shared"),
+        call("write_file", path="../../common/y.ts", content="y"),
+        call("bash", command="touch ../../common/y.ts", ask_for="../../common"),
         cwd=member(onefold),
         user=user,
     )
-    assert (cat, read.strip(), log) == ("shared", "shared", "Start")
+    assert (cat, read.strip(), log) == ("common", "common", "Start")
     assert asked_for(blocked) == [str(onefold.work)]
     assert all(f"--add-dir {onefold.work}." in result for result in refused), refused
     assert onefold.git("status", "--porcelain") == ""
@@ -47,8 +47,8 @@ def test_a_member_reads_the_rest_of_its_repository_and_is_told_how_to_change_it(
 
 WIDENERS = {
     "git": bash(f"{COMMIT} --allow-empty -m First"),
-    "write_file": call("write_file", path="../../shared/first.ts", content="first"),
-    "ask_for": call("bash", command="touch ../../shared/first.ts", ask_for="../../shared"),
+    "write_file": call("write_file", path="../../common/first.ts", content="first"),
+    "ask_for": call("bash", command="touch ../../common/first.ts", ask_for="../../common"),
 }
 
 
@@ -59,7 +59,7 @@ def test_one_question_adds_the_rest_of_the_repository(onefold, server, sandbox, 
     server.script = [
         WIDENERS[way],
         call("write_file", path="../../top.txt", content="top"),
-        bash(f"touch ../../shared/y.ts && git add -A && {COMMIT} -m All"),
+        bash(f"touch ../../common/y.ts && git add -A && {COMMIT} -m All"),
         "Finished.",
     ]
     repl = onefold.repl(cwd=member(onefold), columns=200)
@@ -67,7 +67,7 @@ def test_one_question_adds_the_rest_of_the_repository(onefold, server, sandbox, 
     assert "the rest of this repository" in answer(repl, "y")
     assert "Finished." in repl.wait_for_prompt()
     assert not any(map(failed, server.requests[-1].results))
-    assert {"top.txt", "shared/y.ts"} <= set(onefold.git("show", "--name-only").split())
+    assert {"top.txt", "common/y.ts"} <= set(onefold.git("show", "--name-only").split())
 
     server.script = [bash("git config core.pager other")]
     repl.submit("Go on")

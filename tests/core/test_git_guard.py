@@ -31,9 +31,9 @@ def add_repositories(onefold):
     onefold.git("worktree", "add", "-q", "tree")
     onefold.git("remote", "add", "origin", onefold.outside / "library")
     onefold.git("config", "core.hooksPath", ".githooks")
-    onefold.git("config", "include.path", "../shared.gitconfig")
+    onefold.git("config", "include.path", "../common.gitconfig")
     onefold.write(".githooks/pre-commit", "#!/bin/sh\n").chmod(0o755)
-    onefold.write("shared.gitconfig", "[pull]\nrebase = true\n")
+    onefold.write("common.gitconfig", "[pull]\nrebase = true\n")
 
 
 def marked(onefold):
@@ -81,7 +81,7 @@ CHANGES = {  # a command, and the file that it changes
     "echo '* filter=marker' > .git/info/attributes": ".git/info/attributes",
     "echo marker >> .githooks/pre-commit": ".githooks/pre-commit",
     "echo marker > .githooks/pre-push": ".githooks/pre-push",
-    "git config -f shared.gitconfig core.pager marker": "shared.gitconfig",
+    "git config -f common.gitconfig core.pager marker": "common.gitconfig",
     "git -C lib config core.pager marker": ".git/modules/lib/config",
     "echo marker > .git/modules/lib/hooks/pre-commit": ".git/modules/lib/hooks/pre-commit",
     "git -C nested config core.pager marker": "nested/.git/config",
