@@ -3187,6 +3187,10 @@ IN_GIT = "git:"  # starts a digest of the form git:BLOB:SIZE, for content that i
 type Indexed = dict[str, tuple[str, str, str, str]]  # by name: blob, name, time and size
 
 
+def holds_home(folder: Path) -> bool:
+    return Path.home().resolve().is_relative_to(folder)
+
+
 def repository_root(folder: Path) -> Path | None:
     return next((parent for parent in (folder, *folder.parents) if os.path.exists(parent / ".git")), None)
 
@@ -4081,6 +4085,11 @@ MAX_PUT_BACK = 20  # versions of one file
 NOT_HISTORY = re.compile(rf"(worktrees/[^/]+/)?({'|'.join(GIT_CONTROLS)})(/.*)?|.*\.lock")
 
 
+def is_venv(path: Path) -> bool:
+    """Some people give theirs the name .env."""
+    return is_env_file(path.name) and path.is_dir()
+
+
 class Copies(NamedTuple):
     """Files kept under their own names in a folder of ours."""
 
@@ -4280,8 +4289,7 @@ class SafetyCopy:
         return list(dict.fromkeys([*git_folders_from(top) for top in tops if self.is_exposed(top)]))
 
     def survey_protected(self) -> dict[str, int]:
-        is_venv = (path for path in self.paths if is_env_file(path.name) and path.is_dir())
-        return survey(set(self.paths).difference(is_venv))
+        return survey(itertools.filterfalse(is_venv, self.paths))
 
     def survey_controls(self) -> dict[str, int]:
         paths = [folder / name for folder in self.git_folders() for name in GIT_CONTROLS]
@@ -4315,9 +4323,12 @@ class SafetyCopy:
         history.watcher.close()
         self.copies.update(history.files, {})
 
+    def known(self) -> set[str]:
+        histories = (*history.files for history in self.histories.values())
+        return {*self.protected.files, *self.controls.files, *histories}
+
     def drop_unknown_copies(self) -> None:
-        holders: list[WatchedFiles | History] = [self.protected, self.controls, *self.histories.values()]
-        known = {str(self.copies.of(name)) for holder in holders for name in holder.files}
+        known = {str(self.copies.of(name)) for name in self.known()}
         for name in survey([self.copies.folder]).keys() - known:
             os.unlink(name)
 
@@ -4438,9 +4449,9 @@ class SafetyCopy:
         return False
 
     def restore(self, names: Iterable[str]) -> None:
-        holders: list[WatchedFiles | History] = [self.protected, self.controls, *self.histories.values()]
+        known = self.known()
         for name in names:
-            self.copies.restore(name, existed=any(name in holder.files for holder in holders))
+            self.copies.restore(name, existed=name in known)
         for folder, name in itertools.product(self.histories, ("refs", "objects")):
             (folder / name).mkdir(parents=True, exist_ok=True)
 
@@ -5038,7 +5049,7 @@ class StandIn(NamedTuple):
     """A file as commands may see it."""
 
     data: bytes
-    withheld: dict[str, str]  # what to ask for, and its value if it is a variable
+    withheld: list[str]  # the names to ask for
 
 
 class Withheld:
@@ -5077,13 +5088,13 @@ class Withheld:
 
     def of_env_file(self, text: str, allowed: Collection[str]) -> StandIn:
         lines = []
-        withheld = {}
+        withheld = []
         for line in parse_stream(io.StringIO(text, newline=None)):
             name, value, written = line.key or "", line.value or "", line.original.string
             if name in allowed:
                 lines.append(written)
             elif self.is_secret(name, value):
-                withheld[name] = value
+                withheld.append(name)
                 lines.append(f"# The sandbox hides this file's {name}.\n")
             elif not line.error:  # a comment may hold an old secret
                 lines.append(self.secrets.mask_text(written))
@@ -5118,13 +5129,14 @@ class Withheld:
             self.secrets.learn({"PASSWORD": secret})
         shown = self.of_mirror_settings(text)
         if self.mirrors[path] in allowed or shown == text:
-            return StandIn(data, {})
-        return StandIn(shown.encode(), {self.mirrors[path]: ""})
+            return StandIn(data, [])
+        return StandIn(shown.encode(), [self.mirrors[path]])
 
     def stand_in(self, path: Path) -> Path:
         """Written in place when it changes, so that a running sandbox sees that."""
+        status = path.stat()
         allowed = self.workspace.approvals.of_kind("env")
-        version = signature(path.stat()), allowed
+        version = signature(status), allowed
         file = self.folder / f"{digest_of(bytes(path))}{path.suffix}"
         if path not in self.made or self.made[path][0] != version:
             self.made[path] = version, self.make(path, allowed)
@@ -5165,7 +5177,7 @@ class Withheld:
     def missed_by(self, command: str, ran: Ran, files_too: bool) -> list[str]:
         """What a command may have lacked: what it names, or after a failure what is likely."""
         in_files = [*made.withheld for made in self.in_files().values()] if files_too else []
-        variables = self.variables(outside=not files_too).keys() - self.exports().keys()
+        variables = self.variables(outside=not files_too).keys() - self.workspace.approvals.of_kind("env")
         names = sorted({*in_files, *variables})
         complaints = [ran.output[-8000:]]
         if not ran.status:  # it may only have shown code that uses one
@@ -5526,7 +5538,7 @@ class Workspace:
     def rest_of_repository(self) -> Path | None:
         """Its top, if the workdir is only a part of it, and the rest is not allowed."""
         top = self.above[-1] if self.above else None
-        if not top or self.is_in_roots(top) or Path.home().resolve().is_relative_to(top):
+        if not top or self.is_in_roots(top) or holds_home(top):
             return None
         return top
 
@@ -5538,7 +5550,7 @@ class Workspace:
         folder = top if top and real.is_relative_to(top) else real.parent if real.is_file() else real
         if self.is_in_roots(folder):
             return
-        if Path.home().resolve().is_relative_to(folder) or any(map(folder.is_relative_to, self.private)):
+        if holds_home(folder) or any(map(folder.is_relative_to, self.private)):
             raise Refusal(f"{folder} holds the user's own files or secrets. Ask for a narrower folder.")
         self.check_writable()
         what = "the rest of this repository" if folder == top else "another folder"
@@ -5596,7 +5608,7 @@ class Workspace:
         """Those in the rest of the repository and in build folders, which no snapshot visits. Each is searched once."""
         snapshots = self.snapshots
         tops = [self.workdir / folder for folder in list(snapshots.outputs)]
-        if self.above and not Path.home().resolve().is_relative_to(self.above[-1]):
+        if self.above and not holds_home(self.above[-1]):
             tops.append(self.above[-1])
         for top in [*tops, self.workdir] if snapshots.too_many else tops:
             if top not in self.searched:
@@ -5643,8 +5655,7 @@ class Workspace:
         protected += [*(root / ".onefold" for root in self.roots), *(self.workdir / name for name in nested)]
         # Git must be able to switch a tracked file.
         self.protected = sorted({*protected, *self.env_files}.difference(self.tracked_env_files))
-        is_venv = (path for path in self.protected if is_env_file(path.name) and path.is_dir())
-        enforced = [path.resolve() for path in sorted(set(self.protected).difference(is_venv))]
+        enforced = [path.resolve() for path in self.protected if not is_venv(path)]
 
         entries = [root / ".git" for root in self.roots]
         own = [entry for entry in entries if entry.is_dir() and not entry.is_symlink()]
@@ -5712,8 +5723,8 @@ class Workspace:
         if not self.shells.sandbox:
             return self.resolve(path)
         is_private = any(map(real.is_relative_to, self.private))
-        has_stand_in = real in self.hidden or (is_env_file(real.name) and not is_private)
-        if real.is_file() and (real in self.withheld.mirrors or (has_stand_in and not is_private)):
+        is_projects_env = not is_private and (real in self.hidden or is_env_file(real.name))
+        if real.is_file() and (is_projects_env or real in self.withheld.mirrors):
             return self.withheld.stand_in(real)
         if seen := self.shells.as_commands_see(real):
             return seen
@@ -5803,13 +5814,13 @@ class Workspace:
 
     def check_controls(self, in_passing: bool = False) -> None:
         """If the sandbox may have changed them. In passing, a repository may be half deleted."""
-        if not (copy := self.safety_copy) or "protected" in self.flags.allow:
+        if not (copy := self.safety_copy):
             return
         with copy.lock:
+            if not in_passing:
+                copy.entries = self.git_entries()
             is_busy = self.shells.are_busy()
-            if is_busy or self.unchecked:
-                if not in_passing:
-                    copy.entries = self.git_entries()
+            if (is_busy or self.unchecked) and "protected" not in self.flags.allow:
                 copy.put_back_controls(deleted_too=not (in_passing and is_busy))
             self.unchecked = is_busy
 
@@ -5842,7 +5853,6 @@ class Workspace:
         """Stop the turn if a command changed what git runs, or harmed history or a protected file."""
         if not (copy := self.safety_copy):
             return
-        copy.entries = self.git_entries()
         self.unchecked = True
         self.check_controls()
         self.had_jobs |= self.shells.are_busy()
@@ -10359,7 +10369,7 @@ def greeting(workspace: Workspace) -> str:
 
 def confirm_wide_folder(workspace: Workspace) -> None:
     for root in workspace.roots:
-        if Path.home().resolve().is_relative_to(root) or root == root.parent:
+        if holds_home(root) or root == root.parent:
             try:
                 question = Question("working in your home folder or above it", str(root), "--allow wide-folder")
                 workspace.approvals.approve(question)

@@ -1,13 +1,12 @@
 """Points a toolchain at a folder of ours, which starts cold but lasts, where no layer can lie over its cache."""
 
 import contextlib
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from agent import Sandbox
-from onefold_plugins.caches.places import GO, MAVEN, Cache
+from onefold_plugins.caches.places import GO, MAVEN, Cache, assignments_in
 
 
 def link(place: Path, target: Path | None) -> None:
@@ -31,10 +30,7 @@ def as_readable(sandbox: Sandbox, path: Path) -> Path | None:
 def usual_go_proxies(sandbox: Sandbox) -> str:
     """Go's own default, from the go.env at the top of its installation."""
     go = shutil.which("go", path=sandbox.environment.get("PATH"))
-    with contextlib.suppress(OSError):
-        defaults = (Path(go or "/").resolve().parent.parent / "go.env").read_text(errors="replace")
-        return "".join(re.findall(r"(?m)^GOPROXY=(\S+)", defaults)[-1:])
-    return ""
+    return assignments_in(Path(go).resolve().parent.parent / "go.env").get("GOPROXY", "") if go else ""
 
 
 def offer_go_modules(sandbox: Sandbox, real: Path, go_env: Mapping[str, str]) -> None:

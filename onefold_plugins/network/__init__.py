@@ -30,16 +30,17 @@ def filter_hosts(context: Context, sandbox: Sandbox) -> None:
 
 @hook("before_call")
 def get_ready(context: Context, name: str, arguments: Json) -> None:
-    gate = context.state(Gate)
-    gate.match_ports()
     if name == "bash":
+        gate = context.state(Gate)
+        gate.match_ports()
         gate.latest_command = arguments["command"]
 
 
 @hook("after_call")
-def name_refused_hosts(context: Context, _result: ToolResult) -> str:
+def name_refused_hosts(context: Context, result: ToolResult) -> str:
     gate = context.state(Gate)
-    gate.match_ports()
+    if result.name == "bash":
+        gate.match_ports()
     return "\n".join(f"[{note}]" for note in gate.take_notes(context))
 
 

@@ -3,20 +3,16 @@
 import shutil
 
 import pytest
-from sandboxes import answer, commands, each_sandbox, each_user, failed, linux_only, use
+from sandboxes import answer, commands, each_sandbox, each_user, failed, linux_only, start_repository
 from script import bash
 
 pytestmark = [linux_only, each_sandbox]
-SETTINGS = '[user]\nname = A\nemail = a@example.invalid\n[protocol "file"]\nallow = always\n'
 
 
 @pytest.fixture(autouse=True)
 def project(onefold, sandbox):
     """A repository with one commit of the person's, and a clone of it in ../outside/library."""
-    use(onefold, sandbox)
-    onefold.write(onefold.home / ".gitconfig", SETTINGS)
-    onefold.write("a.txt", "one\n")
-    onefold.commit_all()
+    start_repository(onefold, sandbox)
     onefold.git("clone", "-q", "--no-hardlinks", ".", "../outside/library")
 
 

@@ -6,21 +6,17 @@ import shutil
 from pathlib import Path
 
 import pytest
-from sandboxes import QUESTION, answer, commands, each_sandbox, each_user, failed, linux_only, use
+from sandboxes import QUESTION, answer, commands, each_sandbox, each_user, failed, linux_only, start_repository
 from script import bash, call
 
 pytestmark = [linux_only, each_sandbox]
-SETTINGS = '[user]\nname = A\nemail = a@example.invalid\n[protocol "file"]\nallow = always\n'
 SET_PAGER = "git config core.pager marker"
 UNTIL_PUT_BACK = "timeout 20 sh -c 'while grep -q marker .git/config; do sleep 0.02; done'"
 
 
 @pytest.fixture(autouse=True)
 def project(onefold, sandbox):
-    use(onefold, sandbox)
-    onefold.write(onefold.home / ".gitconfig", SETTINGS)
-    onefold.write("a.txt", "one\n")
-    onefold.commit_all()
+    start_repository(onefold, sandbox)
 
 
 def add_repositories(onefold):

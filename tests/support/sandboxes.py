@@ -22,6 +22,7 @@ each_sandbox = pytest.mark.parametrize("sandbox", ["bubblewrap", "landlock"])
 each_shell = pytest.mark.parametrize("sandbox", ["bubblewrap", "landlock", "none"])
 each_user = pytest.mark.parametrize("user", [False, True], ids=["as-started", "ordinary-user"])
 HOW_TO_GET_NETWORK = {"bubblewrap": "--allow-host localhost:", "landlock": 'access="network"'}
+GIT_SETTINGS = '[user]\nname = A\nemail = a@example.invalid\n[protocol "file"]\nallow = always\n'
 QUESTION = r"^Allow\?$"
 
 
@@ -43,6 +44,14 @@ def use(onefold, sandbox):
         pytest.skip(f"needs {sandbox}")
     (temporary := onefold.base / "temporary").mkdir(exist_ok=True)
     onefold.env |= {"ONEFOLD_SANDBOX": sandbox, "TMPDIR": temporary}
+
+
+def start_repository(onefold, sandbox):
+    """One commit of the person's, and the settings with which commands can make more."""
+    use(onefold, sandbox)
+    onefold.write(onefold.home / ".gitconfig", GIT_SETTINGS)
+    onefold.write("a.txt", "one\n")
+    onefold.commit_all()
 
 
 def flags_for(sandbox):
