@@ -8196,6 +8196,7 @@ class Agent:
         self.listeners: list[Emit] = []
         self.conversation = Conversation()
         self.log: Log | None = None
+        self.recording = threading.RLock()  # notices also come from other threads
         self.model: Model | None = None
         self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()  # by the person, during a turn
         self.cancellation = Cancellation()
@@ -8231,8 +8232,10 @@ class Agent:
                 listener(event)
             return
         with uninterrupted():
-            self.conversation.apply(event)
-            self.write_log(masked_json(event, self.workspace.secrets))
+            record = masked_json(event, self.workspace.secrets)
+            with self.recording:
+                self.conversation.apply(event)
+                self.write_log(record)
             for listener in self.listeners:
                 listener(event)
             notify(self.context, "event", event)
@@ -8329,7 +8332,8 @@ class Agent:
         return f"{used} ({self.conversation.tokens / window:.0%})" if window else used
 
     def close(self) -> None:
-        self.write_log(None)
+        with self.recording:
+            self.write_log(None)
         notify(self.context, "close")
         self.workspace.close()
 

@@ -14,6 +14,7 @@ from pathlib import Path
 lazy import resource
 
 import pytest
+from extending import extend
 from harness import MODELS, finish
 from isolation import WINDOWS
 from script import Reply, bash, call
@@ -151,6 +152,26 @@ def test_two_agents_in_one_folder_keep_separate_logs_and_cannot_share_one(onefol
     assert finish(first).code == 0
     tasks = [[record["text"] for record in records(log) if record["type"] == "TurnStarted"] for log in logs(onefold)]
     assert sorted(tasks) == [["The first"], ["The second"]]
+
+
+NOTICES_FROM_THREADS = '''
+from concurrent.futures import ThreadPoolExecutor
+
+@tool
+def chatter(context: Context):
+    """Give notices from several threads."""
+    with ThreadPoolExecutor(8) as threads:
+        return len(list(threads.map(context.notice, map(str, range(2000)))))
+'''
+
+
+def test_events_from_several_threads_are_each_logged_once(onefold, server):
+    extend(onefold, NOTICES_FROM_THREADS)
+    server.script = [call("chatter"), "Done."]
+    assert onefold.run("-p", "Chatter").code == 0
+    (log,) = logs(onefold)
+    noticed = [record["text"] for record in records(log) if record["type"] == "Notice"]
+    assert sorted(filter(str.isdigit, noticed)) == sorted(map(str, range(2000)))
 
 
 @pytest.mark.timeout(120 + 20 * KILLS)
