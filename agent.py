@@ -94,6 +94,7 @@ lazy import ctypes
 lazy import difflib
 lazy import email.utils
 lazy import fcntl
+lazy import filecmp
 lazy import glob
 lazy import hashlib
 lazy import html
@@ -3405,7 +3406,7 @@ class LargeFiles:
         """Give one a copy of its own, if the disk has room to spare."""
         draft = self.folder / f"draft-{os.urandom(6).hex()}"
         try:
-            if size_in(digest) > shutil.disk_usage(self.folder).free // 2:
+            if not holds_large(source, digest) or size_in(digest) > shutil.disk_usage(self.folder).free // 2:
                 return False
             shutil.copy2(source, draft)
             return holds_large(source, digest) and bool(draft.replace(self.folder / digest))
@@ -3416,7 +3417,7 @@ class LargeFiles:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[Callable[[], None]]:
-        """For the length of a command. Gives a function to call often, which copies what is about to be written."""
+        """Gives a function to call often, which copies what is about to be written."""
         exposed = self.exposed()
         largest = largest_kept(map(size_in, exposed.keys() | self.live.keys()))
         leases: dict[str, int] = {}
@@ -4102,13 +4103,13 @@ class Copies(NamedTuple):
             return self.folder / path.relative_to(self.workdir)
         return self.folder / "beyond the workdir" / path.relative_to(path.anchor)
 
-    def update(self, before: Mapping[str, object], now: Mapping[str, object]) -> None:
+    def update(self, before: Mapping[str, object], now: Mapping[str, object], largest: int = MAX_FILE) -> None:
         for name in before.keys() - now.keys():
             self.of(name).unlink(missing_ok=True)
         for name in now:
             if now[name] != before.get(name):
                 with contextlib.suppress(OSError):
-                    mirror(Path(name), self.of(name))
+                    mirror(Path(name), self.of(name), largest)
 
     def restore(self, name: str, existed: bool) -> None:
         path = Path(name)
@@ -4149,9 +4150,11 @@ class WatchedFiles:
 class History:
     """One repository's objects and refs. It is harmed when a commit can no longer be reached."""
 
-    def __init__(self, folder: Path, copies: Copies) -> None:
+    def __init__(self, folder: Path, copies: Copies, large: LargeFiles) -> None:
         self.folder = folder
         self.copies = copies
+        self.large = large
+        self.linked: dict[str, str] = {}  # the files whose copies are only links, with their digests
         self.inode = folder.stat().st_ino
         self.watcher = Watcher(folder)
         self.files: dict[str, tuple[int, int]] = {}  # size and time
@@ -4190,21 +4193,33 @@ class History:
 
     def has_lost_an_object(self, changed: Iterable[str], now: Mapping[str, tuple[int, int]]) -> bool:
         objects = [name for name in changed if name in self.files and GIT_OBJECT.search(name)]
-        for name in filter(now.__contains__, objects):  # git itself only touches their times
-            is_comparable = now[name][0] == self.files[name][0] <= MAX_FILE
-            if now[name][0] != self.files[name][0] or (is_comparable and not self.is_intact(name)):
-                return True
+        present = filter(now.__contains__, objects)
+        if [name for name in present if not self.is_intact(name, now[name][0])]:  # each is looked at
+            return True
         gone = [name for name in objects if name not in now]
         if any(name.startswith(f"{self.folder}/lfs/") for name in gone):
             return True
         return bool(gone) and self.ask("rev-list", "--objects", "--quiet", "--all", "--reflog") is None
 
-    def is_intact(self, name: str) -> bool:
-        return same_content(Path(name), self.copies.of(name))
+    def is_intact(self, name: str, size: int) -> bool:
+        """Git itself only touches an object's time. A link gives way to a copy made before a write."""
+        copy = self.copies.of(name)
+        if name not in self.linked:
+            return same_content(Path(name), copy)
+        rescued = self.large.folder / self.linked[name]
+        if not self.large.has(self.linked[name]):
+            return size == self.files[name][0]
+        copy.unlink(missing_ok=True)
+        copy.hardlink_to(rescued)
+        return filecmp.cmp(name, rescued, shallow=False)
 
     def store(self, now: dict[str, tuple[int, int]]) -> None:
         if now != self.files:
-            self.copies.update(self.files, now)
+            largest = min(MAX_FILE, largest_kept(size for size, _ in now.values()))
+            self.copies.update(self.files, now, largest)
+            linked = sorted((name for name in now if now[name][0] > largest), key=now.__getitem__)
+            with contextlib.suppress(OSError):
+                self.linked = {name: self.large.keep(Path(name)) for name in linked[-MAX_LEASES:]}
             self.copies.of(f"{self.folder}/refs").mkdir(parents=True, exist_ok=True)  # git needs it
             listed = self.ask("for-each-ref", "--format=%(objectname)", "refs/heads", "refs/tags")
             self.tips.update((listed or b"").decode().split())
@@ -4225,7 +4240,7 @@ class History:
         if pops_a_stash:
             self.stashes &= self.stashes_now()
         changed = {name for name, _ in now.items() ^ self.files.items()}
-        if changed and (self.has_lost_a_tip() or self.has_lost_an_object(changed, now)):
+        if changed and (self.has_lost_an_object(changed, now) or self.has_lost_a_tip()):
             return [name for name in changed if name in self.files or not GIT_OBJECT.search(name)]
         self.store(now)
         return []
@@ -4268,6 +4283,9 @@ class SafetyCopy:
     def __init__(self, workdir: Path, folder: Path) -> None:
         self.workdir = workdir
         self.copies = Copies(workdir, folder)
+        self.large = LargeFiles(folder.with_suffix(".files"))
+        self.leases = contextlib.ExitStack()
+        self.serve_writers: Callable[[], None] = lambda: None
         self.lock = threading.RLock()
         self.protected = WatchedFiles(self.copies)
         self.controls = WatchedFiles(self.copies)
@@ -4312,10 +4330,20 @@ class SafetyCopy:
                     self.history_of(folder).accept()
             if is_first:
                 self.drop_unknown_copies()
+            self.guard_links()
+
+    def guard_links(self) -> None:
+        """From now on, a file whose copy is only a link is copied before anything writes to it."""
+        self.leases.close()
+        needed = {*history.linked.values() for history in self.histories.values()}
+        for kept in self.large.folder.glob("*"):
+            if kept.name not in needed:
+                kept.unlink()
+        self.serve_writers = self.leases.enter_context(self.large.guarding())
 
     def history_of(self, folder: Path) -> History:
         if folder not in self.histories:
-            self.histories[folder] = History(folder, self.copies)
+            self.histories[folder] = History(folder, self.copies, self.large)
         return self.histories[folder]
 
     def forget(self, folder: Path) -> None:
@@ -4438,6 +4466,7 @@ class SafetyCopy:
                 if lost := history.harm(pops_a_stash):
                     controls = (name for name in self.controls.files if name.startswith(f"{folder}/"))
                     harmed += [*lost, *itertools.filterfalse(os.path.lexists, controls)]
+            self.guard_links()
             return sorted(set(harmed))
 
     def follow_move(self, history: History) -> bool:
@@ -4462,6 +4491,8 @@ class SafetyCopy:
         return self.copies.folder.rename(self.copies.beside().folder)
 
     def close(self) -> None:
+        with self.lock:
+            self.leases.close()
         for history in self.histories.values():
             history.watcher.close()
 
@@ -4474,7 +4505,7 @@ def same_content(path: Path, copy: Path) -> bool:
     return False
 
 
-def mirror(source: Path, copy: Path) -> None:
+def mirror(source: Path, copy: Path, largest: int = MAX_FILE) -> None:
     """Copy a file unless it is there already. A large one, such as a git pack, is only linked."""
     status = source.lstat()
     with contextlib.suppress(OSError):
@@ -4484,7 +4515,7 @@ def mirror(source: Path, copy: Path) -> None:
         copy.unlink()
     copy.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):
-        if status.st_size > MAX_FILE or "/lfs/objects/" in source.as_posix():
+        if status.st_size > largest:
             return os.link(source, copy)
     shutil.copy2(source, copy, follow_symlinks=False)
 
@@ -5671,8 +5702,8 @@ class Workspace:
         """Of the allowed folders, and of protected files that a command has moved."""
         roots = self.allowed_folders(self.approvals.rules())
         if roots != self.roots:
-            self.roots = roots
-            self.watch()
+            with self.with_consent():  # which first puts back what a job has changed
+                self.roots = roots
         elif not all(map(os.path.exists, self.enforced)):
             self.find_protected()
 
@@ -5817,6 +5848,7 @@ class Workspace:
         if not (copy := self.safety_copy):
             return
         with copy.lock:
+            copy.serve_writers()
             if not in_passing:
                 copy.entries = self.git_entries()
             is_busy = self.shells.are_busy()

@@ -353,6 +353,43 @@ def test_the_history_of_other_repositories_is_restored(onefold, server, folder, 
     onefold.git("-C", folder, "fsck", "--full")
 
 
+@pytest.mark.parametrize("megabytes", [1, 33])
+@pytest.mark.parametrize("harm", [": > $file", "printf x | dd of=$file conv=notrunc"], ids=["emptied", "same-size"])
+def test_a_large_file_s_object_that_is_overwritten_in_place_is_restored(onefold, server, megabytes, harm):
+    content = os.urandom(megabytes * 2**20)
+    stored = onefold.write(".git/lfs/objects/ab/cd/abcd", b"y" + content)
+    repl = onefold.repl(columns=400)
+    assert "putting back" in turn(repl, server, from_script(onefold, f"file={stored}; {harm}"))
+    assert "They were put back" in reply(repl, "y")
+    assert stored.read_bytes() == b"y" + content
+
+
+def test_a_large_object_that_a_job_overwrites_between_turns_is_restored_each_time(onefold, server):
+    content = b"y" + os.urandom(33 * 2**20)
+    stored = onefold.write(".git/lfs/objects/ab/cd/abcd", content)
+    repl = onefold.repl(columns=400)
+    for time in ("first", "second"):
+        (wait, start), (rest, finish) = gate(onefold, f"start-{time}"), gate(onefold, f"finish-{time}")
+        turn(repl, server, from_script(onefold, f"({wait}; : > {stored}; {rest}) &"))
+        start()
+        finish()
+        assert "putting back" in turn(repl, server, bash("true"))
+        assert "They were put back" in reply(repl, "y")
+        assert stored.read_bytes() == content
+
+
+def test_a_large_pack_is_kept_from_a_write_in_place_or_restored(onefold, server, sandbox):
+    onefold.write("large.bin", os.urandom(33 * 2**20))
+    onefold.git("add", "large.bin")
+    onefold.git("commit", "-qm", "Large")
+    onefold.git("gc", "-q")
+    repl = onefold.repl(columns=400)
+    shown = turn(repl, server, from_script(onefold, f"{PACK}; : > $pack"))
+    if sandbox == "landlock":
+        assert "putting back" in shown and "They were put back" in reply(repl, "y")
+    onefold.git("fsck", "--full")
+
+
 def test_a_script_that_drops_the_persons_stash_stops_the_turn(onefold, server):
     onefold.write("a.txt", "unfinished\n")
     onefold.git("stash", "-q")
