@@ -4204,14 +4204,14 @@ class History:
     def is_intact(self, name: str, size: int) -> bool:
         """Git itself only touches an object's time. A link gives way to a copy made before a write."""
         copy = self.copies.of(name)
-        if name not in self.linked:
-            return same_content(Path(name), copy)
-        rescued = self.large.folder / self.linked[name]
-        if not self.large.has(self.linked[name]):
-            return size == self.files[name][0]
-        copy.unlink(missing_ok=True)
-        copy.hardlink_to(rescued)
-        return filecmp.cmp(name, rescued, shallow=False)
+        digest = self.linked.get(name)
+        if digest and self.large.has(digest):
+            copy.unlink(missing_ok=True)
+            copy.hardlink_to(self.large.folder / digest)
+            return filecmp.cmp(name, copy, shallow=False)
+        if size != self.files[name][0]:
+            return False
+        return size > MAX_FILE or same_content(Path(name), copy)
 
     def store(self, now: dict[str, tuple[int, int]]) -> None:
         if now != self.files:
@@ -4483,6 +4483,12 @@ class SafetyCopy:
             self.copies.restore(name, existed=name in known)
         for folder, name in itertools.product(self.histories, ("refs", "objects")):
             (folder / name).mkdir(parents=True, exist_ok=True)
+
+    def count_spoiled(self, names: Collection[str]) -> int:
+        """After a restore: the objects whose copy was a link without a lease, and so shared their fate."""
+        histories = self.histories.values()
+        sizes = {name: history.files[name][0] for history in histories for name in history.files.keys() & names}
+        return sum(not os.path.exists(name) or os.path.getsize(name) != size for name, size in sizes.items())
 
     def set_aside(self) -> Path:
         """Keep the copy for the person. This object is of no more use."""
@@ -5931,7 +5937,10 @@ class Workspace:
         finally:
             if restore:
                 copy.restore(harmed)
+                spoiled = copy.count_spoiled(harmed)
                 fate = "They were put back"
+                if spoiled:
+                    fate = f"{spoiled} could not be put back, having no copy: fetch that again. Any others were"
             else:
                 self.safety_copy = None
                 fate = f"Nothing was put back; the safety copy is in {copy.set_aside()}"

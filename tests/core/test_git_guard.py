@@ -378,6 +378,19 @@ def test_a_large_object_that_a_job_overwrites_between_turns_is_restored_each_tim
         assert stored.read_bytes() == content
 
 
+@pytest.mark.parametrize("megabytes", [5, 33])
+def test_an_object_beyond_the_leases_may_be_touched_but_not_emptied(onefold, server, megabytes):
+    objects = [onefold.write(f".git/lfs/objects/ab/cd/{number}") for number in range(250)]
+    for stored in objects:
+        os.truncate(stored, megabytes * 2**20)
+    for stored in objects[:3]:  # among equals, the oldest get no lease
+        os.utime(stored, (1, 1))
+    repl = onefold.repl(columns=400)
+    assert "Finished." in turn(repl, server, bash(f"touch {objects[1]}"))
+    assert "putting back" in turn(repl, server, from_script(onefold, f": > {objects[2]}"))
+    assert "1 could not be put back" in reply(repl, "y")
+
+
 def test_a_large_pack_is_kept_from_a_write_in_place_or_restored(onefold, server, sandbox):
     onefold.write("large.bin", os.urandom(33 * 2**20))
     onefold.git("add", "large.bin")
