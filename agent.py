@@ -210,9 +210,10 @@ class Refusal(ToolError):
 class Stop(Exception):
     """Ends the turn early."""
 
-    def __init__(self, outcome: str, reason: str) -> None:
+    def __init__(self, outcome: str, reason: str, answer: str = "") -> None:
         super().__init__(reason)
         self.outcome = outcome
+        self.answer = answer  # the model's, if it gave one
 
 
 class Terminated(SystemExit):
@@ -1444,7 +1445,7 @@ class Reply(Event):
     window: int = 0
     origin: str = ""  # the wire, endpoint and model that `native` may go back to
     native: Json = field(default_factory=dict)  # signed thinking and other fields that only they understand
-    aside: bool = False  # a summary, which is paid for but is no part of the history
+    aside: bool = False  # a summary or a helper's step, which is paid for but is no part of the history
 
 
 @dataclass
@@ -1476,6 +1477,7 @@ class Started(Event):
 class TurnStarted(Event):
     model: str
     text: str  # empty when the turn carries on the one before
+    trace: str = ""  # its id in Langfuse, whose first half is the root span's
 
 
 @dataclass
@@ -1521,6 +1523,7 @@ class TurnEnded(Event):
 @dataclass
 class ModelChanged(Event):
     model: str
+    instead_of: str = ""  # the one that failed, if this one only finishes the turn
 
 
 @dataclass
@@ -1552,6 +1555,7 @@ class Undone(Event):
     deleted: list[str] = field(default_factory=list)
     kept: str = ""  # the folder that has what was deleted or overwritten
     changes: Json = field(default_factory=dict)
+    rival: bool = False  # what is redone is an earlier try, whose place the turn just undone had taken
 
 
 @dataclass
@@ -2913,6 +2917,8 @@ class Sandbox:
     layers: dict[Path, Path] = field(default_factory=dict)  # a real folder: ours, for its changes
     writable: list[Path] = field(default_factory=list)
     readable: list[Path] = field(default_factory=list)  # though in a layer or an emptied folder
+    moved: dict[Path, Path] = field(default_factory=dict)  # a real folder: where it is shown, read-only or in its layer
+    replaced: dict[Path, Path] = field(default_factory=dict)  # a real folder: the one that is shown in its place
     filters_hosts: bool = False
     on_start: list[Callable[[PosixShell], None]] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # when it has ended
@@ -2945,12 +2951,13 @@ def layer_mounts(sandbox: Sandbox, natively: bool) -> Iterator[Mount]:
     for real, ours in sandbox.layers.items():
         for name in ("upper", "work"):
             (ours / name).mkdir(parents=True, exist_ok=True)
+        place = sandbox.moved.get(real, real)
         if natively:
-            yield "--overlay-src", real, "--overlay", ours / "upper", ours / "work", real
+            yield "--overlay-src", real, "--overlay", ours / "upper", ours / "work", place
             continue
         (ours / "lower").unlink(missing_ok=True)
         (ours / "lower").symlink_to(real)  # as mount's options cannot hold every path
-        yield "--bind", real, real
+        yield "--bind", real, place
 
 
 def mounting_layers_first(sandbox: Sandbox, bwrap: str) -> list[str]:
@@ -2980,11 +2987,16 @@ def bubblewrap_mounts(sandbox: Sandbox, layers: Iterable[Mount]) -> list[Mount]:
     mounts += [("--ro-bind-try", path, path) for path in (*readable, *plan.shared, *sandbox.readable)]
     mounts += [("--bind", path, path) for path in (*plan.writable, *sandbox.writable)]
     mounts += [("--ro-bind-try", path, path) for path in plan.protected]
+    mounts += [("--ro-bind", real, place) for real, place in sandbox.moved.items() if real not in sandbox.layers]
     mounts += [("--tmpfs", path) for path in emptied]
     for path in filter(os.path.isfile, plan.hidden):
         mounts.append(("--ro-bind", plan.stand_ins.get(path, plan.scratch / "stand-in"), path))
-    mounts.sort(key=lambda mount: len(Path(mount[-1]).parts))  # a folder before what is inside it
-    return mounts + [("--remount-ro", path) for path in emptied]
+    mounts += [("--remount-ro", path) for path in emptied]
+    for real, other in sandbox.replaced.items():  # by links, so that all that hides or covers the other holds
+        mounts = [mount for mount in mounts if not Path(mount[-1]).is_relative_to(real)]
+        mounts += [("--tmpfs", real), *(("--symlink", path, real / path.name) for path in other.iterdir())]
+    # A folder before what is inside it.
+    return sorted(mounts, key=lambda mount: (mount[0] == "--remount-ro", len(Path(mount[-1]).parts)))
 
 
 def bubblewrap(sandbox: Sandbox) -> Launch:
@@ -4089,7 +4101,9 @@ class Snapshots:
         self.suspects: set[str] = set()  # folders that may be a build's output
         self.outputs: dict[str, set[str]] = {}  # those that are, each with what git tracks inside it
         self.special: dict[str, list[str]] = {}  # by folder, names that may be protected or hold secrets
+        self.found: list[Json] = []  # each scan's changes, whoever made them
         self.too_many = False
+        self.is_off = False
 
     def name_of(self, path: Path) -> str:
         return (path.relative_to(self.workdir) if path.is_relative_to(self.workdir) else path).as_posix()
@@ -4103,7 +4117,7 @@ class Snapshots:
 
     def scan(self, kind: Literal["start", "between", "command"], killed_turn: float | None = None) -> Json:
         """Bring the tree up to date, and return the changes. Only a command's are sure to be in the store."""
-        if self.too_many:
+        if self.too_many or self.is_off:
             return {}
         with self.store.transaction() as database:
             try:
@@ -4141,7 +4155,8 @@ class Snapshots:
         indexed: Indexed = {}
         if repository and kind != "command" and found.is_over(MB):
             indexed = early.result() if early else repository.exact_files()
-        changes = self.record(found, indexed, report=kind != "start")
+        changes = self.record(found, indexed, report=kind != "start" or not is_first)
+        self.found += [changes] if changes else []
         if kind == "command":
             self.copy_from_git(changes)
         if repository and not is_first and index != self.checked_index:
@@ -4427,6 +4442,34 @@ def restore(snapshots: Snapshots, changes: Json, aside: Path) -> Undone:
     undone.deleted.reverse()
     undone.kept = str(aside) if aside.exists() else ""
     return undone
+
+
+def copy_tree(snapshots: Snapshots, later: Sequence[Json], folder: Path, limit: int) -> list[str]:
+    """Write the tree there as it was before these changes. Returns the files of which no copy is left."""
+    earlier: Json = {}
+    for changes in reversed(later):
+        earlier |= {name: pair[0] for name, pair in changes.items() if not os.path.isabs(name)}
+    same = {name: entry for name, entry in snapshots.entries() if name not in earlier}
+    sizes = (os.lstat(snapshots.workdir / name).st_size for name in same)
+    if snapshots.too_many or sum(sizes) > limit:
+        raise UsageError(f"The project has over {MAX_TREE_FILES:,} files or {limit // MB:,} MB, too much to copy.")
+    with snapshots.store.transaction():
+        snapshots.copy_from_git({name: [version] for name, version in earlier.items()})
+    lost = []
+    for name in sorted([*same, *filter(earlier.get, earlier)]):
+        check_cancelled()
+        try:
+            if name in earlier:
+                put(snapshots.store, folder / name, earlier[name], None, folder)
+            elif same[name][1] == "":
+                (folder / name).mkdir(parents=True, exist_ok=True)
+            elif same[name][1]:
+                (snapshots.workdir / name).copy(folder / name, follow_symlinks=False, preserve_metadata=True)
+        except OSError as error:
+            if error.errno:
+                raise
+            lost.append(name)
+    return lost
 
 
 def put(store: Store, path: Path, wanted: Version, now: Version, aside: Path) -> None:
@@ -5182,6 +5225,7 @@ class TurnChanges:
         self.command: contextlib.ExitStack | None = None  # open while anything in the workdir may be changing
         self.latest: Json = {}  # what the last command changed
         self.background = False  # whether a command may have left a process running
+        self.scans_before: dict[float, int] = {}  # by turn, how much the scans had found when it began
 
     def scan_ahead(self) -> None:
         """Spare the first turn its long start. Once a turn has begun, this could hide its changes."""
@@ -5204,6 +5248,7 @@ class TurnChanges:
                     earlier.result()
             try:
                 self.snapshots.scan("start")
+                self.scans_before[turn_id] = len(self.snapshots.found)
             finally:
                 self.on_start()
             self.lasting = self.lasting_state()
@@ -5731,7 +5776,7 @@ class Ran(NamedTuple):
 class Shells:
     """Chooses the sandbox, and runs commands in one lasting shell for each kind of access."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, parent: Shells | None) -> None:
         self.workspace = workspace
         self.settings = workspace.settings
         self.running: dict[Access, Shell] = {}
@@ -5740,7 +5785,7 @@ class Shells:
         self.can_layer = True
         self.ended_jobs = False  # by a restart that the model has yet to hear of
         self.sandbox_faults: dict[str, str] = {}  # why each one that was tried does not work
-        self.choosing = in_background(self.choose_sandbox)
+        self.choosing: Future[str] = parent.choosing if parent else in_background(self.choose_sandbox)
 
     @property
     def sandbox(self) -> str:
@@ -6014,7 +6059,7 @@ class Seen(NamedTuple):
 class Workspace:
     """The folder that tools work in, and which of its paths they may read and change."""
 
-    def __init__(self, settings: Settings, emit: Emit) -> None:
+    def __init__(self, settings: Settings, emit: Emit, parent: Workspace | None = None) -> None:
         self.settings = settings
         self.emit = emit
         self.workdir = settings.workdir
@@ -6023,13 +6068,13 @@ class Workspace:
         self.top = repository_root(self.workdir) or self.workdir
         self.above = [folder for folder in self.workdir.parents if folder.is_relative_to(self.top)]
         self.scratch = make_scratch(self.roots)
-        self.private = private_paths(settings)
+        self.private: list[Path] = parent.private if parent else private_paths(settings)
         self.shared: tuple[Path, ...] = ()  # folders that may be read, wherever they are
         self.given: set[Path] = set()  # files and folders that the person attached
         self.runnable: list[Path] = []  # the project's files that plug-ins would run
         self.seen: dict[Path, Seen] = {}
 
-        self.secrets = Secrets()
+        self.secrets: Secrets = parent.secrets if parent else Secrets()
         self.searched: dict[Path, list[Path]] = {}
         self.learned: dict[Path, int] = {}  # each secret file's signature when it was read
         self.configure(settings)
@@ -6043,8 +6088,24 @@ class Workspace:
         self.turn = TurnChanges(self.snapshots, emit, self.get_ready, self.find_protected)
         self.approvals = Approvals(settings, self.turn)
         self.withheld = Withheld(self)
+        if parent and parent.workdir == self.workdir:
+            self.look_through(parent)
         self.find_protected(search=False)
-        self.shells = Shells(self)
+        self.shells: Shells = Shells(self, parent.shells if parent else None)
+
+    def look_through(self, parent: Workspace) -> None:
+        """A helper changes nothing, so it needs no snapshot or safety copy. It may do what its parent may."""
+        self.read_only = True
+        self.shared = parent.shared
+        self.given = parent.given
+        self.searched = parent.searched
+        self.learned = parent.learned
+        self.approvals.granted = parent.approvals.granted
+        self.snapshots.is_off = True
+        self.snapshots.store.file = self.scratch / "unused.sqlite"
+        self.snapshots.special = dict(parent.snapshots.special)
+        self.snapshots.outputs = dict(parent.snapshots.outputs)
+        self.snapshots.too_many = parent.snapshots.too_many
 
     @property
     def flags(self) -> argparse.Namespace:
@@ -6332,7 +6393,7 @@ class Workspace:
         """Take the protected paths as they are now to be what the person wants."""
         self.find_protected()
         sandbox = self.shells.sandbox
-        if not sandbox:
+        if not sandbox or self.snapshots.is_off:
             return
         copy = self.safety_copy or SafetyCopy(self.workdir, self.copy_folder)
         with copy.lock:
@@ -6882,6 +6943,9 @@ class Turn:
     messages: list[Message]  # lists of messages only ever grow, so a length marks a moment
     length: int
     request: list[str]  # the person's words, which compaction keeps as they are
+    started: TurnStarted
+    first_reply: int  # its place among those that were paid for
+    rivals: list[list[Turn]]  # earlier tries: each was what could be redone when a new turn took its place
     record: Record = field(default_factory=Record)
     taken_back: Json = field(default_factory=dict)  # what undoing it changed
     after: list[Message] = field(default_factory=list)
@@ -6899,6 +6963,7 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     undone: list[Turn] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)  # all that were paid for, also those undone or compacted
+    steps: int = 0  # how many of those were the model's own, and no summary or helper's
     tokens: int = 0  # of the next request: the provider's last count, plus an estimate for what came after
     in_turn: bool = False
     set_aside: str = ""  # the folder with what the last undo deleted or overwrote
@@ -6910,8 +6975,8 @@ class Conversation:
                 self.rewrite([])
             case TurnStarted():
                 self.model = event.model
-                self.begin_turn(event.text)
-            case ModelChanged():
+                self.begin_turn(event)
+            case ModelChanged(instead_of=""):
                 self.model = event.model
             case UserMessage():
                 self.add(event)
@@ -6937,10 +7002,16 @@ class Conversation:
             case Undone() if (event.redo and self.undone) or (not event.redo and self.turns):
                 self.rewind(event)
 
-    def begin_turn(self, text: str) -> None:
+    @property
+    def latest_replies(self) -> list[Reply]:
+        """Those that the last turn paid for."""
+        return self.replies[self.turns[-1].first_reply :]
+
+    def begin_turn(self, started: TurnStarted) -> None:
         self.answer_the_rest()
-        carried = self.turns[-1].request if self.turns and not text else []
-        self.turns.append(Turn(self.messages, len(self.messages), list(carried)))
+        carried = self.turns[-1].request if self.turns and not started.text else []
+        rivals = [*self.undone[-1].rivals, self.undone] if self.undone else []
+        self.turns.append(Turn(self.messages, len(self.messages), list(carried), started, len(self.replies), rivals))
         self.undone, self.in_turn = [], True
 
     def add(self, message: Message) -> None:
@@ -6950,6 +7021,7 @@ class Conversation:
         self.tokens += tokens_of(message)
 
     def add_reply(self, reply: Reply) -> None:
+        self.steps += 1
         if reply.usage.sent > self.tokens // 3:  # a far lower count is of a request that the server truncated
             self.tokens = reply.usage.sent
         self.add(reply)
@@ -6963,6 +7035,11 @@ class Conversation:
             self.add(ToolResult(call.id, call.name, "The result of this call was lost.", True, at=0))
 
     def rewind(self, event: Undone) -> None:
+        if event.rival and self.undone[-1].rivals:  # they take turns, so none is lost
+            first, *others = self.undone[-1].rivals
+            first[-1].rivals = [*others, self.undone]
+            self.undone[-1].rivals = []
+            self.undone = first
         if event.redo:
             self.turns.append(self.undone.pop())
             self.rewrite(self.turns[-1].after)
@@ -8039,7 +8116,7 @@ class Hook(NamedTuple):
 
 HOOKS = (  # docs/plug-in-api.md says what each is given, and what it may return
     "project_files", "main", "settings", "first_run", "start", "found", "doctor", "close",
-    "instructions", "system", "attach", "event", "summarise", "before_end", "driver",
+    "instructions", "system", "attach", "event", "summarise", "before_end", "driver", "provider_failed",
     "before_call", "after_call", "read", "edit", "before_write", "sandbox",
 )  # fmt: skip
 RESERVED_COMMANDS = {"/exit", "/quit"}  # the REPL adds its others
@@ -8169,11 +8246,22 @@ def fingerprint(files: dict[Path, bytes]) -> str:
     return digest_of(repr(digests).encode())
 
 
+class Steering(Protocol):
+    """What a context leaves to its agent."""
+
+    parent: Context | None
+    trace: Any
+
+    def undo(self, redo: bool, rival: bool) -> None: ...
+    def switch_model(self, name: str) -> None: ...
+
+
 class PlugIns(Registry):
     """An agent's registry, with what its plug-ins keep."""
 
-    def __init__(self) -> None:
+    def __init__(self, agent: Steering) -> None:
         super().__init__("the agent")
+        self.agent = agent
         self.states: dict[type, Any] = {}
         self.resume: Callable[[str], object] | None = None  # only the REPL can change its conversation
         self.trusted: dict[Path, bytes] = {}
@@ -8196,6 +8284,17 @@ class Context:
         return self.workspace.settings
 
     @property
+    def parent(self) -> Context | None:
+        return self.plug_ins.agent.parent
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether this turn has changed a file so far. Where there are too many to tell, it may have."""
+        turn = self.workspace.turn
+        versions = (*pair for pair in turn.record.changes.values())
+        return any(map(is_file, versions)) or (turn.wrote and turn.snapshots.too_many)
+
+    @property
     def top(self) -> Path:
         return self.workspace.top
 
@@ -8210,7 +8309,7 @@ class Context:
     @property
     def log(self) -> Path | None:
         started = self.conversation.started
-        return logs_folder(self.settings) / f"{started.id}.jsonl" if started else None
+        return log_path(self, started.id) if started else None
 
     @property
     def workdir(self) -> Path:
@@ -8240,9 +8339,9 @@ class Context:
     @property
     def page_tokens(self) -> int:
         """The same for a page of a file. Pages that are read together share half of the window."""
-        replies = self.conversation.replies
-        window = next((reply.window for reply in reversed(replies) if reply.window), DEFAULT_WINDOW)
-        reads = sum(call.name == "read_file" for call in replies[-1].calls) if replies and self.call else 1
+        latest = next((reply for reply in reversed(self.conversation.replies) if reply.window), None)
+        window = latest.window if latest else DEFAULT_WINDOW
+        reads = sum(call.name == "read_file" for call in latest.calls) if latest and self.call else 1
         if window <= 5 * MAX_RESULT_TOKENS:
             return window // 5
         share = min(window // 4, window // 2 // max(reads, 1), MAX_PAGE_TOKENS)
@@ -8257,6 +8356,28 @@ class Context:
 
     def notice(self, text: str, warning: bool = False) -> None:
         self.workspace.emit(Notice(self.mask(text), warning))
+
+    def emit(self, record: Json) -> None:
+        self.workspace.emit(from_json(dict(record)))
+
+    def undo(self, redo: bool = False, rival: bool = False) -> None:
+        self.plug_ins.agent.undo(redo, rival)
+
+    def switch_model(self, name: str) -> None:
+        self.plug_ins.agent.switch_model(name)
+
+    def copy_project(self, folder: Path, limit: int, turns_back: int = 0) -> list[str]:
+        """As it is, or as it was before so many turns. Returns the files that cannot be had as they were."""
+        workspace = self.workspace
+        turns = self.conversation.turns[-turns_back:] if turns_back else []
+        scans = workspace.turn.scans_before.get(turns[0].started.at) if turns else len(workspace.snapshots.found)
+        later = [*(turn.record.changes for turn in turns), *workspace.snapshots.found[scans:]]
+        lost = copy_tree(workspace.snapshots, later, folder, limit)
+        if scans is None:  # an earlier run may have seen changes, of which nothing is left
+            known = {*changes for changes in later}
+            others = (name for name, entry in workspace.snapshots.entries() if entry[1] and name not in known)
+            lost += [name for name in others if (changed_at(self.workdir / name) or 0) > turns[0].started.at]
+        return lost
 
     def notice_once(self, text: str) -> None:
         """A warning that is not repeated."""
@@ -8277,6 +8398,14 @@ class Context:
         approvals = self.workspace.approvals
         approvals.remember(rule) if allowed else approvals.forget(rule)
         self.workspace.follow_changes()
+
+    def wait_for[T](self, future: Future[T]) -> T:
+        """Meanwhile, the questions that other threads have for the person are put."""
+        while not future.done():
+            self.workspace.approvals.answer_waiting()
+            with contextlib.suppress(Exception):  # its own is raised below
+                wait_for(future, POLL_SECONDS)
+        return future.result()
 
     def run_bash(self, command: str, timeout: float = 120, access: Access = "sandbox") -> str:
         with BESIDE.get() or contextlib.nullcontext():
@@ -8358,6 +8487,10 @@ class Context:
     def name_of(self, path: Path) -> str:
         return self.workspace.snapshots.name_of(path)
 
+    def outputs(self) -> list[Path]:
+        """The folders that builds and installers have made, as the last snapshot found them."""
+        return [self.workdir / name for name in self.workspace.snapshots.outputs]
+
     def files(self) -> Iterator[tuple[str, os.stat_result]]:
         """The workdir's files and folders, top level first, but for .git and builds' output."""
         for name, status in itertools.islice(walk(self.workdir), MAX_TREE_FILES):
@@ -8382,6 +8515,11 @@ class Context:
 
     def note_seen(self, path: Path, first: int = 1, following: float = 1) -> None:
         note_read(self, path, signature(path.stat()), first, Page("", following, whole_lines=True))
+
+
+def log_path(context: Context, name: str) -> Path:
+    """A helper's is no conversation to resume."""
+    return logs_folder(context.settings) / ("helpers" if context.parent else "") / f"{name}.jsonl"
 
 
 CALLER = contextvars.ContextVar[Context]("caller")
@@ -8570,14 +8708,6 @@ def start_beside(context: Context, call: Call, lock: threading.RLock, threads: c
         return threads.enter_context(on_own_thread(work))
 
 
-def wait_beside(context: Context, running: Future[object]) -> object:
-    while not running.done():
-        context.workspace.approvals.answer_waiting()
-        with contextlib.suppress(Exception):  # its own is raised below
-            wait_for(running, POLL_SECONDS)
-    return running.result()
-
-
 @contextlib.contextmanager
 def side_by_side(context: Context, calls: Sequence[Call]) -> Iterator[Callable[[Call], ToolResult]]:
     """Start calls that only read. Gives their `dispatch`. Hooks and questions stay on this thread."""
@@ -8585,7 +8715,7 @@ def side_by_side(context: Context, calls: Sequence[Call]) -> Iterator[Callable[[
     contexts = {call.id: replace(context, call=call) for call in calls}
     with context.workspace.turn.running_tool(writes=False), contextlib.ExitStack() as threads:
         running = {call.id: start_beside(contexts[call.id], call, lock, threads) for call in calls}
-        yield lambda call: result_of(contexts[call.id], call, lambda: wait_beside(context, running[call.id]))
+        yield lambda call: result_of(contexts[call.id], call, lambda: context.wait_for(running[call.id]))
 
 
 # --- The four tools
@@ -8668,7 +8798,7 @@ def note_read(context: Context, real: Path, version: int, first: int, page: Page
     if known.reached < math.inf:
         joins_on = first <= known.reached and page.whole_lines
         reached = max(known.reached, page.following) if joins_on else known.reached
-        context.workspace.seen[real] = Seen(version, reached, len(context.conversation.replies))
+        context.workspace.seen[real] = Seen(version, reached, context.conversation.steps)
 
 
 def check_replaceable(context: Context, real: Path, path: str) -> None:
@@ -8678,7 +8808,7 @@ def check_replaceable(context: Context, real: Path, path: str) -> None:
         raise Refusal(f"Not written: {path} has changed since you read it. {advice}")
     if not known or known.reached < math.inf:
         raise Refusal(f"Not written: {path} has content that you have not read. {advice}")
-    if known.step == len(context.conversation.replies):
+    if known.step == context.conversation.steps:
         fault = f"you had not yet seen {path} when you made this call"
         raise Refusal(f"Not written: {fault}. Check it, and call again.")
 
@@ -8934,6 +9064,10 @@ def load_plug_ins(context: Context) -> None:
     workspace = context.workspace
     if len(EVERY_CONTEXT) < 2:  # that there are several is all that matters
         EVERY_CONTEXT.append(context)
+    if parent := context.parent:  # nobody is asked again, and a project's own run only in its folder
+        context.plug_ins.include(parent.plug_ins if parent.workdir == context.workdir else SHARED)
+        context.plug_ins.commands.clear()
+        return
     with calling(context):
         with LOADING_SHARED:
             if not SHARED.included:
@@ -9299,7 +9433,9 @@ def no_such_command(name: str, added: Iterable[str]) -> str:
 class Agent:
     """A conversation, its workspace, the model that it talks to now, and those who listen."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, parent: Context | None = None) -> None:
+        self.parent = parent
+        self.trace: Any = None  # the listener for Langfuse
         self.effort: str = settings.flags.effort or settings.get("MODEL_EFFORT").lower()
         if self.effort not in ("", *EFFORTS):
             raise UsageError(f"MODEL_EFFORT must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
@@ -9314,8 +9450,8 @@ class Agent:
         self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()  # by the person, during a turn
         self.own_words: dict[str, str] = {}  # of a task that is partly piped in, or a command's
         self.cancellation = Cancellation()
-        self.plug_ins = PlugIns()
-        self.workspace = Workspace(settings, self.emit)
+        self.plug_ins = PlugIns(self)
+        self.workspace = Workspace(settings, self.emit, parent.workspace if parent else None)
         self.workspace.shells.prepare = self.prepare_sandbox
 
     @property
@@ -9371,7 +9507,7 @@ class Agent:
         try:
             with turn.running_tool(writes=True), calling(context):
                 task = str(added.run(context, argument) or "")
-            self.own_words[task] = argument if own_words is None else own_words
+            self.own_words.setdefault(task, argument if own_words is None else own_words)
             return task
         except Exception as error:
             raise UsageError(located(error, added.source)) from None
@@ -9416,7 +9552,7 @@ class Agent:
         if not self.conversation.messages:
             self.emit(UserMessage(context.mask(folder_view(context.workdir))))
         if typed:
-            own_words = self.own_words.pop(text, text)
+            own_words = self.own_words.setdefault(text, text)  # kept, for a command that repeats the task
             for attachment in attachments(context, text, own_words, attached):
                 self.emit(replace(attachment, text=context.mask(attachment.text)))
         masked = context.mask(text)
@@ -9433,7 +9569,7 @@ class Agent:
         # On another thread, because Ctrl-C in the middle of an import would leave the library broken.
         tools = wait_for(in_background(lambda: tool_specifications(context)))
         system = context.mask(system_prompt(context))
-        self.log = Log(logs_folder(self.settings) / f"{self.name}.jsonl")
+        self.log = Log(log_path(context, self.name))
         leave_marks(self.settings)
         self.emit(Started(LOG_VERSION, self.name, str(context.workdir), system, tools))
 
@@ -9479,19 +9615,20 @@ class Agent:
         self.emit(TurnEnded("interrupted", "The agent was killed.", **vars(record)))
         self.listeners = listeners
 
-    def undo(self, redo: bool = False) -> None:
+    def undo(self, redo: bool = False, rival: bool = False) -> None:
         if not (turns := self.conversation.undone if redo else self.conversation.turns):
             raise UsageError(self.nothing_to_redo() if redo else "There is nothing to undo.")
+        turns = turns[-1].rivals[0] if rival else turns
         record = Record(turns[-1].taken_back) if redo else turns[-1].record
-        self.emit(replace(self.workspace.undo(record), redo=redo))
+        self.emit(replace(self.workspace.undo(record), redo=redo, rival=rival))
 
     def nothing_to_redo(self) -> str:
         kept = self.conversation.set_aside
         return "There is nothing to redo." + (f" What the last /undo took away is in {kept}" if kept else "")
 
     def context_in_words(self) -> str:
-        replies = self.conversation.replies[-1:]
-        window = next((reply.window for reply in replies if self.model and reply.model == self.model.name), 0)
+        latest = next((reply for reply in reversed(self.conversation.replies) if reply.window), None)
+        window = latest.window if latest and self.model and latest.model == self.model.name else 0
         used = f"context {count_in_words(self.conversation.tokens)}"
         return f"{used} ({self.conversation.tokens / window:.0%})" if window else used
 
@@ -9649,7 +9786,7 @@ def prune(agent: Agent, places: list[int], why: str) -> bool:
     conversation = agent.conversation
     messages = conversation.messages
     later_steps = sum(isinstance(message, Reply) for message in messages[max(places) :])
-    last_pruned = len(conversation.replies) - later_steps
+    last_pruned = conversation.steps - later_steps
     seen = agent.workspace.seen
     agent.workspace.seen = {path: known for path, known in seen.items() if known.step > last_pruned}
     after = conversation.estimate(after_pruning(messages, places, why))
@@ -9727,8 +9864,29 @@ def repair(agent: Agent, model: Model, error: WireError, body: Json) -> bool:
     return adapt(model, error, body)
 
 
-def ask_model(agent: Agent, model: Model, driver: Driver) -> Reply:
-    """The next reply, after as much compaction, repair and waiting as it takes."""
+def check_priced(agent: Agent, model: Model) -> None:
+    if agent.settings.flags.max_cost < math.inf and model.cost(Usage()) is None:
+        fix = f"set MODEL_PRICES={model.id}=INPUT/OUTPUT per million tokens"
+        raise UsageError(f"--max-cost needs a price for {model.id}: {fix}.")
+
+
+def hand_over(agent: Agent, model: Model, error: WireError, waits: int) -> bool:
+    """Have another model finish the turn, if a plug-in names one."""
+    for choose in agent.plug_ins.hooks["provider_failed"]:
+        if other := choose(agent.context, error, waits):
+            check_priced(agent, other)
+            agent.emit(Retrying(one_line(f"{model.name} failed: {error}", 200), 0))
+            agent.model = other
+            agent.emit(ModelChanged(other.name, instead_of=model.name))
+            wait_for(in_background(other.endpoint.load))
+            return True
+    return False
+
+
+def ask_model(agent: Agent, driver: Driver) -> Reply | None:
+    """The next reply, after as much compaction, repair and waiting as it takes. None if another model takes over."""
+    model = agent.model
+    assert model
     make_room(agent, model)
     repairs = waits = 0
     while True:
@@ -9740,6 +9898,8 @@ def ask_model(agent: Agent, model: Model, driver: Driver) -> Reply:
             if repairs < MAX_REPAIRS and (driver.recover(error) or repair(agent, model, error, body)):
                 repairs += 1
                 agent.emit(Retrying(one_line(f"adjusted the request after: {error}", 200), 0))
+            elif hand_over(agent, model, error, waits):
+                return None
             elif back_off(error, waits, agent.first_wait, agent.emit):
                 waits += 1
             else:
@@ -9782,8 +9942,11 @@ def objection_to(context: Context, answer: str) -> str:
     return "\n\n".join(filter(None, notes))
 
 
-def check_cost(replies: Sequence[Reply], limit: float) -> None:
-    spent = sum(reply.cost or 0 for reply in replies)
+def check_cost(context: Context) -> None:
+    """Helpers share the limit of the turn that they work for."""
+    payer = context.parent if context.parent and context.parent.call else context
+    limit = context.settings.flags.max_cost
+    spent = sum(reply.cost or 0 for reply in payer.conversation.latest_replies)
     if spent >= limit:
         raise Stop("limit", f"Stopped at the cost limit: ${spent:.4f} of ${limit:g}.")
 
@@ -9796,19 +9959,19 @@ def say_typed(agent: Agent) -> bool:
     return has_typed
 
 
-def agent_loop(agent: Agent, model: Model) -> str:
+def agent_loop(agent: Agent) -> str:
     """Ask the model, run its calls, repeat. Returns the answer; any other end is a Stop."""
     flags = agent.settings.flags
     conversation = agent.conversation
-    first_reply = len(conversation.replies)
     driver = choose_driver(agent.context)
     guard = DuplicateGuard(agent.workspace)
     answers = []
     for _ in range(flags.max_steps):
-        check_cost(conversation.replies[first_reply:], flags.max_cost)
+        check_cost(agent.context)
         has_typed = say_typed(agent)
         history = conversation.messages
-        reply = ask_model(agent, model, driver)
+        while not (reply := ask_model(agent, driver)):
+            driver = choose_driver(agent.context)
         if has_typed or conversation.messages is not history:
             guard = DuplicateGuard(agent.workspace)  # after new words or a compaction, a repeat may be wanted
         run_calls(agent, reply.calls, guard, read_only=driver.only_looks(reply))
@@ -9827,9 +9990,7 @@ def agent_loop(agent: Agent, model: Model) -> str:
 def check_task(agent: Agent, model: Model, text: str) -> None:
     if len(text) > MAX_TASK:
         raise UsageError(f"The task is over {MAX_TASK:,} characters. Save it in a file, and name the file.")
-    if agent.settings.flags.max_cost < math.inf and model.cost(Usage()) is None:
-        fix = f"set MODEL_PRICES={model.id}=INPUT/OUTPUT per million tokens"
-        raise UsageError(f"--max-cost needs a price for {model.id}: {fix}.")
+    check_priced(agent, model)
 
 
 def open_turn(agent: Agent, model: Model, text: str, attached: Iterable[UserMessage]) -> None:
@@ -9837,7 +9998,8 @@ def open_turn(agent: Agent, model: Model, text: str, attached: Iterable[UserMess
     workdir = agent.workspace.workdir
     top = repository_root(workdir)
     status = in_background(lambda: git_status(workdir) if top else [])
-    started = TurnStarted(model.name, agent.context.mask(text))
+    trace = os.urandom(16).hex() if agent.trace and agent.trace.is_root else ""
+    started = TurnStarted(model.name, agent.context.mask(text), trace)
     agent.emit(started)
     if not model.endpoint.client:
         wait_for(in_background(model.endpoint.load))
@@ -9885,15 +10047,17 @@ def run_turn(agent: Agent, text: str, attached: Iterable[UserMessage] = ()) -> T
     try:
         with CANCELLATION.set(agent.cancellation):
             open_turn(agent, model, text, attached)
-            ended = TurnEnded("done", answer=agent_loop(agent, model))
+            ended = TurnEnded("done", answer=agent_loop(agent))
     except KeyboardInterrupt as interrupt:  # it carries a command's output so far
         cut_short = f"{interrupt}\n[Interrupted by the user.]".lstrip()
         ended = TurnEnded("interrupted", "Interrupted")
     except Exception as error:
         cut_short = cause(error)
-        ended = TurnEnded(error.outcome if isinstance(error, Stop) else "failed", cut_short)
+        stop = error if isinstance(error, Stop) else Stop("failed", cut_short)
+        ended = TurnEnded(stop.outcome, cut_short, stop.answer)
     with contextlib.suppress(KeyboardInterrupt), uninterrupted():
         close_turn(agent, ended, agent.conversation.replies[first_reply:], cut_short)
+    agent.model = model  # another may have finished the turn
     return ended
 
 
@@ -9907,7 +10071,7 @@ SHOWN_DIFF_LINES = 30
 
 
 def call_in_words(event: ToolStarted) -> str:
-    values = map(event.arguments.get, ("command", "path", "query", "url"))
+    values = map(event.arguments.get, ("command", "path", "query", "url", "task"))
     main = next((value for value in values if value is not None), None)
     shown = json.dumps(event.arguments, ensure_ascii=False) if main is None else str(main)
     return f"{event.name} {one_line(' ↵ '.join(shown.strip().splitlines()), 500)}"
@@ -9958,8 +10122,10 @@ def describe(event: Event) -> Iterator[Line]:
             yield "yellow" if event.warning else "dim", event.text
         case Retrying():
             yield "yellow", f"Retrying{f' in {event.seconds:.1f} s' if event.seconds else ''}: {event.reason}"
-        case ModelChanged():
+        case ModelChanged(instead_of=""):
             yield "dim", f"Model: {event.model}"
+        case ModelChanged():
+            yield "yellow", f"{event.model} takes over from {event.instead_of}, for the rest of this turn."
         case Compacted():
             yield "dim", f"Compacted: about {count_in_words(event.before)} to {count_in_words(event.after)} tokens."
         case Dropped():
@@ -10377,8 +10543,23 @@ class Exporter:
         self.client.close()
 
 
+class SpanIds:
+    """For OpenTelemetry. A turn's root takes the ids that the log has, so that it can be scored later."""
+
+    given = ""
+
+    def generate_trace_id(self) -> int:
+        return int(self.given or os.urandom(16).hex(), 16)
+
+    def generate_span_id(self) -> int:
+        return int(self.given[:16] or os.urandom(8).hex(), 16)
+
+    def is_trace_id_random(self) -> bool:
+        return True
+
+
 class Tracer:
-    """Sends events to Langfuse from a thread of its own, with their own times, so a turn never waits for it."""
+    """Sends spans to Langfuse from a thread of its own, with their own times, so a turn never waits for it."""
 
     def __init__(self, settings: Settings, secrets: Secrets, warn: Warn) -> None:
         self.secrets = secrets
@@ -10388,30 +10569,15 @@ class Tracer:
         self.on = bool(self.public_key and self.secret_key)
         self.warn, self.warned = warn, False
         self.problem = HALF_SET if bool(self.public_key) != bool(self.secret_key) else ""
-        self.session: Callable[[], Started | None] = lambda: None
-        self.inbox: queue.SimpleQueue[tuple[Event, Started | None] | Future[None] | LOAD_SDK] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[Callable[[], None] | Future[None] | LOAD_SDK] = queue.SimpleQueue()
         self.wake = threading.Event()
         self.worker = threading.Thread(target=self.work, daemon=True)
-        self.spans: dict[str, Any] = {}  # those still open: "turn", "generation", and "tool ID"
-        self.shared: Json = {}
-        self.unsent: list[Json] = []  # messages since the last generation; whole histories would grow quadratically
-        self.streaming, self.first_token = False, 0.0
+        self.ids = SpanIds()
         self.size = 0  # of the spans that have ended and are not sent yet
-        self.trace_id = ""
         self.last_fault = ""  # of sending
         self.loaded = False
         if self.on:
             self.worker.start()
-
-    def __call__(self, event: Event) -> None:
-        repeated = isinstance(event, ToolOutput) or (isinstance(event, Delta) and self.streaming)
-        self.streaming = isinstance(event, Delta)
-        if self.on and not repeated:
-            self.inbox.put((event, self.session()))
-        if isinstance(event, TurnEnded):
-            self.wake.set()
-        if isinstance(event, RequestStarted | TurnEnded):
-            self.report()
 
     def preload(self) -> None:
         self.inbox.put(LOAD_SDK)
@@ -10437,9 +10603,9 @@ class Tracer:
         for name in ("opentelemetry", "langfuse"):
             logging.getLogger(name).handlers = [handler]
             logging.getLogger(name).propagate = False
-        self.provider = TracerProvider(shutdown_on_exit=False)
+        self.provider = TracerProvider(shutdown_on_exit=False, id_generator=self.ids)  # type: ignore[arg-type]
         # The SDK's own calls take no start time, but it exports the spans of a tracer with its name and key.
-        self.tracer = self.provider.get_tracer("langfuse-sdk", attributes={"public_key": self.public_key})
+        self.source = self.provider.get_tracer("langfuse-sdk", attributes={"public_key": self.public_key})
         # The SDK's processor alone: its client would add 10 MB, for prompts, scores and media that we do not use.
         processor = LangfuseSpanProcessor(
             public_key=self.public_key,
@@ -10462,7 +10628,7 @@ class Tracer:
                     if isinstance(item := self.inbox.get(), Future):
                         waiting.append(item)
                     elif self.client and item is not LOAD_SDK:
-                        self.record(*item)
+                        item()
                     if self.size > TRACE_BATCH_BYTES:
                         self.send()
             with self.noting_failure():
@@ -10495,10 +10661,55 @@ class Tracer:
                 self.fail()
             self.report()
 
+    def project_id(self) -> str:
+        try:
+            with http_client(self.url, 5) as client:
+                reply = client.get(f"{self.url}/api/public/projects", auth=(self.public_key, self.secret_key))
+            if reply.status_code in (401, 403):
+                raise UsageError(REGION_HINT.format(url=self.url))
+            return str(reply.raise_for_status().json()["data"][0]["id"])
+        except UsageError:
+            raise
+        except Exception as error:
+            reason = one_line(cause(error), 200)
+            raise UsageError(f"Cannot reach Langfuse at {self.url} ({reason}); check LANGFUSE_BASE_URL.") from None
+
+
+class Trace:
+    """Makes one agent's events into spans, on the tracer's thread."""
+
+    def __init__(self, tracer: Tracer, agent: Agent) -> None:
+        self.tracer = tracer
+        self.agent = agent
+        parent = agent.parent
+        # A helper's turn stands under its parent's call.
+        self.above: Trace | None = parent.plug_ins.agent.trace if parent and parent.call else None
+        self.call_slot = f"tool {parent.call.id}" if parent and parent.call else ""
+        self.is_root = tracer.on and not self.above
+        self.labels: Json = {}  # a plug-in's, for every span
+        self.spans: dict[str, Any] = {}  # those still open: "turn", "generation", and "tool ID"
+        self.shared: Json = {}
+        self.started: Started | None = None
+        self.unsent: list[Json] = []  # messages since the last generation; whole histories would grow quadratically
+        self.asked: set[str] = set()  # the model's latest calls, as against a plug-in's own steps
+        self.streaming = False
+        self.first_token = 0.0
+        self.id = ""
+
+    def __call__(self, event: Event) -> None:
+        repeated = isinstance(event, ToolOutput) or (isinstance(event, Delta) and self.streaming)
+        self.streaming = isinstance(event, Delta)
+        if self.tracer.on and not repeated:
+            self.tracer.inbox.put(functools.partial(self.record, event, self.agent.conversation.started))
+        if isinstance(event, TurnEnded) and not self.above:
+            self.tracer.wake.set()
+        if isinstance(event, RequestStarted | TurnEnded):
+            self.tracer.report()
+
     def attributes(self, values: Json) -> Json:
         """Everything that leaves passes through here, and so through the masks."""
         attributes = {}
-        for name, value in self.secrets.mask(values).items():
+        for name, value in self.tracer.secrets.mask(values).items():
             if value is not None:
                 text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                 attributes[f"langfuse.observation.{name}"] = clip(text, TRACE_FIELD_CHARACTERS)
@@ -10506,10 +10717,11 @@ class Tracer:
 
     def begin(self, slot: str, name: str, at: float, values: Json) -> None:
         parent = opentelemetry.context.Context()
-        if turn := self.spans.get("turn"):
-            parent = opentelemetry.trace.set_span_in_context(turn)
+        if outer := self.spans.get("turn") or (self.above and self.above.spans.get(self.call_slot)):
+            parent = opentelemetry.trace.set_span_in_context(outer)
         attributes = self.shared | self.attributes(values)
-        self.spans[slot] = self.tracer.start_span(name, parent, attributes=attributes, start_time=int(at * 1e9))
+        self.spans[slot] = self.tracer.source.start_span(name, parent, attributes=attributes, start_time=int(at * 1e9))
+        self.tracer.ids.given = ""
 
     def end(self, slot: str, at: float, values: Json, problem: str = "", interrupted: bool = False) -> None:
         if span := self.spans.pop(slot, None):
@@ -10517,20 +10729,22 @@ class Tracer:
             status = {"level": level, "status_message": problem[-500:]} if problem else {}
             span.set_attributes(self.attributes(values | status))
             span.end(int(at * 1e9))
-            self.size += 1000 + sum(len(str(value).encode()) for value in span.attributes.values())
+            self.tracer.size += 1000 + sum(len(str(value).encode()) for value in span.attributes.values())
 
     def record(self, event: Event, started: Started | None) -> None:
         if started and isinstance(event, TurnStarted | RequestStarted):  # /compact makes a request outside any turn
-            if self.shared.get("session.id") != started.id:
+            if started is not self.started:
+                self.started = started
                 self.unsent = [{"role": "system", "content": started.system}]
-            self.shared = {
-                "session.id": started.id, "user.id": self.user, "langfuse.trace.name": "turn",
+            self.shared = self.above.shared if self.above else {
+                "session.id": started.id, "user.id": self.tracer.user, "langfuse.trace.name": "turn",
                 "langfuse.trace.tags": [event.model.partition("/")[2]], "langfuse.version": __version__,
+                **self.labels,
             }  # fmt: skip
         match event:
             case TurnStarted():
-                self.begin("turn", "turn", event.at, {"type": "agent", "input": event.text})
-                self.trace_id = f"{self.spans['turn'].get_span_context().trace_id:032x}"
+                self.id = self.tracer.ids.given = event.trace
+                self.begin("turn", "helper" if self.above else "turn", event.at, {"type": "agent", "input": event.text})
             case UserMessage():
                 self.unsent.append({"role": "user", "content": event.text})
             case Compacted():
@@ -10542,7 +10756,8 @@ class Tracer:
                 self.first_token = 0
             case Delta():
                 self.first_token = event.at
-            case Reply():
+            case Reply() if "generation" in self.spans:
+                self.asked = {call.id for call in event.calls}
                 interrupted = event.stop == "interrupted"
                 problem = "Interrupted" if interrupted else ""
                 self.end("generation", event.at, self.generation(event), problem, interrupted)
@@ -10554,7 +10769,8 @@ class Tracer:
             case ToolResult():
                 problem = event.text if event.error else ""
                 self.end(f"tool {event.id}", event.at, {"output": event.text}, problem, event.interrupted)
-                self.unsent.append({"role": "tool", "tool_call_id": event.id, "content": event.text})
+                if event.id in self.asked:
+                    self.unsent.append({"role": "tool", "tool_call_id": event.id, "content": event.text})
             case TurnEnded():
                 interrupted = event.outcome == "interrupted"
                 output = {"output": event.answer or event.detail}
@@ -10578,19 +10794,6 @@ class Tracer:
                 "input_cached_tokens": usage.cache_read, "input_cache_creation": usage.cache_write,
             },
         }  # fmt: skip
-
-    def project_id(self) -> str:
-        try:
-            with http_client(self.url, 5) as client:
-                reply = client.get(f"{self.url}/api/public/projects", auth=(self.public_key, self.secret_key))
-            if reply.status_code in (401, 403):
-                raise UsageError(REGION_HINT.format(url=self.url))
-            return str(reply.raise_for_status().json()["data"][0]["id"])
-        except UsageError:
-            raise
-        except Exception as error:
-            reason = one_line(cause(error), 200)
-            raise UsageError(f"Cannot reach Langfuse at {self.url} ({reason}); check LANGFUSE_BASE_URL.") from None
 
 
 # ==================================================================================================
@@ -11327,10 +11530,10 @@ class Repl:
         self.tracer.flush(5)
         if not self.tracer.on:
             self.say("Tracing is off. Set LANGFUSE_PUBLIC_KEY and LANGFUSE_SECRET_KEY to turn it on.")
-        elif not self.tracer.trace_id:
+        elif not self.agent.trace.id:
             self.say("There is no trace yet.")
         else:
-            link = f"{self.tracer.url}/project/{self.tracer.project_id()}/traces/{self.tracer.trace_id}"
+            link = f"{self.tracer.url}/project/{self.tracer.project_id()}/traces/{self.agent.trace.id}"
             self.terminal.console.print(inert(link), soft_wrap=True)
 
     def retry(self, _: str) -> None:
@@ -11764,8 +11967,12 @@ def needs_set_up(settings: Settings) -> bool:
 
 
 def tracer_for(agent: Agent, progress: Emit) -> Tracer:
-    tracer = Tracer(agent.settings, agent.workspace.secrets, lambda text: progress(Notice(text, True)))
-    tracer.session = lambda: agent.conversation.started
+    """Its parent's, if it has one."""
+    if agent.parent:
+        tracer: Tracer = agent.parent.plug_ins.agent.trace.tracer
+    else:
+        tracer = Tracer(agent.settings, agent.workspace.secrets, lambda text: progress(Notice(text, True)))
+    agent.trace = Trace(tracer, agent)
     return tracer
 
 
@@ -11781,10 +11988,12 @@ class Session:
         listener: Callable[[Json], object],
         ask: Callable[[Question], Answer] | None = None,
         name: str = "",
+        parent: Context | None = None,
     ) -> None:
-        self.agent = agent = Agent(settings)
+        self.agent = agent = Agent(settings, parent)
         self.listener = listener
         self.tracer = tracer_for(agent, self.hear)
+        self.labels: Json = agent.trace.labels
         self.is_prepared = False
         agent.workspace.approvals.ask = ask and (lambda asked: ask(Question(*sendable(asked, inert))))
         try:
@@ -11792,7 +12001,7 @@ class Session:
         except BaseException:
             self.close()
             raise
-        agent.listeners = [self.hear, self.tracer]
+        agent.listeners = [self.hear, agent.trace]
 
     def record_of(self, event: Event) -> Json:
         words = "\n".join(text for _, text in describe(event))
@@ -11829,13 +12038,15 @@ class Session:
         """All that may ask a question."""
         agent = self.agent
         if not self.is_prepared:
-            confirm_wide_folder(agent.workspace)
+            if not agent.parent:
+                confirm_wide_folder(agent.workspace)
             self.is_prepared = True
             load_plug_ins(agent.context)
             agent.start_plug_ins()
             for event in self.events:
                 notify(agent.context, "event", event)
-            agent.emit(Notice(greeting(agent.context)))
+            if not agent.parent:
+                agent.emit(Notice(greeting(agent.context)))
         agent.model = agent.model or starting_model(agent, interactive=False)
 
     def turn(self, text: str, attached: Iterable[UserMessage] = (), passed_on: bool = False) -> Json:
@@ -11846,6 +12057,11 @@ class Session:
 
     def cancel(self) -> None:
         self.agent.cancel()
+
+    def keep_tools(self, is_wanted: Callable[[Tool], object]) -> None:
+        self.prepare()
+        plug_ins = self.agent.plug_ins
+        plug_ins.tools = {name: handler for name, handler in plug_ins.tools.items() if is_wanted(handler)}
 
     def commands(self) -> dict[str, Command]:
         return dict(self.agent.plug_ins.commands)
@@ -11876,7 +12092,8 @@ class Session:
             return bool(self.agent.model and compact(self.agent, self.agent.model, wishes))
 
     def close(self) -> None:
-        self.tracer.flush(TRACE_EXIT_SECONDS)
+        if not self.agent.parent:
+            self.tracer.flush(TRACE_EXIT_SECONDS)
         self.agent.close()
         if self.agent.log:
             self.agent.log.file.close()
@@ -11901,7 +12118,7 @@ class Frontend:
         self.tracer = tracer_for(agent, progress)
         cleanup.callback(self.tracer.flush, TRACE_EXIT_SECONDS)
         self.heard: list[Event] = []
-        agent.listeners = [self.heard.append] if flags.doctor else [progress, self.tracer]
+        agent.listeners = [self.heard.append] if flags.doctor else [progress, agent.trace]
 
 
 def run_task(agent: Agent, frontend: Frontend, task: str) -> int:
@@ -12680,6 +12897,8 @@ def connect_listed(context: Context, path: Path, read: Callable[[], bytes], fold
 
 @hook("start")
 def start_mcp(context: Context) -> None:
+    if context.parent:
+        return
     own = context.settings.config_folder / "mcp.json"
     if own.is_file():  # not in the workdir, where `python -m` or `npx` would run the project's code
         connect_listed(context, own, own.read_bytes, own.parent)
@@ -12805,7 +13024,8 @@ def with_local_model(context: Context, name: str) -> Settings:
 @hook("settings")
 def start_local_model(context: Context) -> Settings | None:
     name = context.settings.flags.local
-    return with_local_model(context, name) if name else None
+    is_running = context.settings.sources[0].name == "--local"
+    return with_local_model(context, name) if name and not is_running else None
 
 
 @hook("first_run")

@@ -26,20 +26,17 @@ def records_in(log: Path) -> Iterator[Json]:
                 continue  # a crash tore it
 
 
-def standing_turns(records: list[Json]) -> list[range]:
+def standing_turns(context: Context, records: list[Json]) -> list[range]:
     """Where each turn that is not undone stands in the log."""
-    standing: list[range] = []
-    undone: list[range] = []
+    spans: dict[float, range] = {}  # by the turn's time
+    latest = 0.0
     for place, record in enumerate(records):
         if record["type"] == "TurnStarted":
-            standing.append(range(place, len(records)))
-        elif record["type"] == "TurnEnded" and standing:
-            standing[-1] = range(standing[-1].start, place + 1)
-        elif record["type"] == "Undone":
-            source, target = (undone, standing) if record["redo"] else (standing, undone)
-            target += source[-1:]
-            del source[-1:]
-    return standing
+            latest = record["at"]
+            spans[latest] = range(place, len(records))
+        elif record["type"] == "TurnEnded" and spans:
+            spans[latest] = range(spans[latest].start, place + 1)
+    return [spans[turn.started.at] for turn in context.conversation.turns if turn.started.at in spans]
 
 
 def list_turns(context: Context, records: list[Json], turns: list[range]) -> None:
@@ -53,7 +50,7 @@ def fork(context: Context, argument: str) -> None:
     """list the turns, or branch off after one"""
     log = log_of(context)
     records = list(records_in(log))
-    turns = standing_turns(records)
+    turns = standing_turns(context, records)
     if not argument:
         return list_turns(context, records, turns)
     if not (argument.isdecimal() and len(argument) < 9 and 0 < int(argument) <= len(turns)):
@@ -94,8 +91,8 @@ def sections_of(record: Json) -> Iterator[str]:
             yield f"*{detail}*"
 
 
-def as_markdown(name: str, records: list[Json]) -> str:
-    places = (*turn for turn in standing_turns(records))
+def as_markdown(context: Context, name: str, records: list[Json]) -> str:
+    places = (*turn for turn in standing_turns(context, records))
     sections = (*sections_of(records[place]) for place in places)
     return inert("\n\n".join([f"# Conversation {name}", *sections])) + "\n"
 
@@ -107,7 +104,7 @@ def export(context: Context, argument: str) -> None:
     path = context.workdir / os.path.expanduser(argument.strip("\"'"))
     if path.is_dir():
         path /= f"onefold-{log.stem}.md"
-    text = as_markdown(log.stem, list(records_in(log)))
+    text = as_markdown(context, log.stem, list(records_in(log)))
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)

@@ -11,6 +11,7 @@ from agent import Context, Json, Question, Write, fenced
 
 KINDS: frozendict[str, schema.ToolKind] = frozendict(
     bash="execute",
+    check="execute",
     read_file="read",
     write_file="edit",
     edit_file="edit",

@@ -115,7 +115,7 @@ class View:
             case {"type": "Notice", "warning": False} if self.editor.shows_notices and not self.in_command:
                 title, _, more = record["text"].strip().partition("\n")
                 self.send(schema.SessionUpdateNotice(severity="info", title=title, description=more or None))
-            case {"type": "TurnEnded" | "ModelChanged"}:
+            case {"type": "TurnEnded"} | {"type": "ModelChanged", "instead_of": ""}:
                 pass  # the prompt's response and the options tell of these
             case {"words": words} if words:
                 self.say(words)

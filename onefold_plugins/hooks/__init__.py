@@ -43,7 +43,10 @@ def keep_trusted(context: Context) -> None:
     state = context.state(Hooks)
     if state.catalogue:
         state.catalogue.keep_trusted(context)
-        state.moments = Moments(state.catalogue) if state.catalogue.handlers else None
+    elif context.parent and context.parent.workdir == context.workdir:  # a guard holds for a helper's calls too
+        state.catalogue = context.parent.state(Hooks).catalogue
+    if state.catalogue and state.catalogue.handlers:
+        state.moments = Moments(state.catalogue)
 
 
 @hook("found")

@@ -75,6 +75,8 @@ class Moments:
                     yield handler
 
     def fire(self, context: Context, event: str, subject: str = "", **fields: object) -> Iterator[Verdict]:
+        if context.parent:  # a helper's question and answer are no prompt, stop or session of the person's
+            return
         for handler in self.chosen(event, lambda handler: handler.matcher.search(subject)):
             yield self.run(context, handler, fields)
 

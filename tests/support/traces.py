@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from loopback import Http, Site
 
 # Lazy, so that the benchmark can use the sink without protobuf.
+lazy import langfuse.api
+lazy from langfuse.api.core.pydantic_utilities import parse_obj_as
 lazy from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 EXPORT_PATH = "/api/public/otel/v1/traces"
@@ -80,15 +82,26 @@ def decode(payload):
                 )
 
 
+def checked(name, body):
+    """Against the SDK's own type for it."""
+    kind = getattr(langfuse.api, name)
+    parsed = parse_obj_as(kind, body)
+    assert not parsed.model_extra, f"unknown fields: {parsed.model_extra}"
+    return body
+
+
 class TraceSink(Site):
     def __init__(self, mode="ok", port=0):
         self.mode = mode
         self.exports = []  # the accepted export requests; `log` has every request
+        self.scores, self.datasets, self.items = {}, {}, {}  # by id or name, as a second one replaces the first
         project = {"id": PROJECT, "name": "Tests", "metadata": {}, "organization": {"id": "org-1", "name": "Tests"}}
         routes = {
             EXPORT_PATH: self.export,
             "/api/public/projects": Http(200, {"data": [project]}),
-            "/api/public/scores": Http(200, {"id": "score-1"}),
+            "/api/public/scores": self.add_scores,
+            "/api/public/v2/datasets": self.add_dataset,
+            "/api/public/dataset-items": self.add_item,
         }
         super().__init__(routes, port)
 
@@ -112,6 +125,23 @@ class TraceSink(Site):
         if any(not isinstance(output.get("thinking", []), list) for output in outputs):
             return [*super().problems(), "Langfuse shows a reply as raw JSON unless its thinking is a list"]
         return super().problems()
+
+    def add_scores(self, request):
+        for score in json.loads(request.raw):
+            self.scores[score["id"]] = checked("CreateScoreRequest", score)
+        return Http(202, {})
+
+    def add_dataset(self, request):
+        name = json.loads(request.raw)["name"]
+        self.datasets.setdefault(name, {"id": f"dataset-{len(self.datasets)}", "name": name, "projectId": PROJECT})
+        return Http(200, self.datasets[name])
+
+    def add_item(self, request):
+        item = json.loads(request.raw)
+        if item["datasetName"] not in self.datasets:
+            return Http(404, {"message": "Dataset not found"})
+        self.items[item["id"]] = item
+        return Http(200, item)
 
     def export(self, request):
         self.exports.append(request)
