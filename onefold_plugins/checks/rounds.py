@@ -1,0 +1,74 @@
+"""Runs the person's check when the model has answered, and sends a failure back."""
+
+import os
+
+from agent import Context, Refusal, Stop, ToolError, UserMessage, fenced, one_line
+from onefold_plugins._requests import changed_files
+
+MAX_RETURNS = 5
+SECONDS = 1800
+SHOWN_LINES = 4
+FIX_IT = "[The user's check fails. Fix the cause, and do not weaken the check. If it cannot pass, say why.]"
+
+
+def announcement(context: Context) -> list[UserMessage]:
+    """Once for each check. A small model would take it for the task."""
+    if context.read_only or (context.model and context.model.small):
+        return []
+    command = context.settings.flags.check
+    note = context.mask(f"[If you change files, the user's check runs after your answer, and must pass: {command}]")
+    is_said = any(message.text == note for message in context.conversation.messages)
+    return [] if is_said else [UserMessage(note)]
+
+
+def failure_of(context: Context, command: str) -> str:
+    """Run it as a step that is shown, logged and traced. Returns its output if it fails, and "" if it passes."""
+    step = {"id": f"check_{os.urandom(6).hex()}", "name": "check"}
+    context.emit({"type": "ToolStarted", **step, "arguments": {"command": context.mask(command)}})
+    result = {"text": "Interrupted", "error": True}
+    try:
+        context.run_bash(command, SECONDS)
+        result = {"text": "Passed"}
+        return ""
+    except ToolError as error:
+        output = context.mask(str(error))
+        lines = [line for line in output.split("\n") if line.strip()]
+        result["text"] = "\n".join(lines[-SHOWN_LINES:])
+        if isinstance(error, Refusal):
+            raise
+        return output
+    finally:
+        context.emit({"type": "ToolResult", **step, **result})
+
+
+class Rounds:
+    """How the check has gone in the present turn."""
+
+    def __init__(self) -> None:
+        self.turn: object = None
+        self.returns = 0
+        self.calls = 0  # that the model had made in this turn when the check last failed
+
+    def objection(self, context: Context, answer: str) -> str | None:
+        conversation = context.conversation
+        if self.turn is not conversation.turns[-1]:
+            self.turn = conversation.turns[-1]
+            self.returns = 0
+        if context.read_only or not (context.has_changed or self.returns or changed_files(context)):
+            return None
+        command = context.settings.flags.check
+        name = one_line(command, 200)
+        try:
+            failure = failure_of(context, command)
+        except Refusal as refusal:
+            raise Stop("stuck", f"Not done: the check `{name}` could not run. {refusal}", answer) from None
+        if not failure:
+            return None
+        calls = sum(len(reply.calls) for reply in conversation.latest_replies)
+        has_given_up = self.returns and calls == self.calls
+        if has_given_up or self.returns == MAX_RETURNS:
+            tries = self.returns + 1
+            raise Stop("stuck", f"Not done: the check `{name}` still fails after {tries} tries.", answer)
+        self.returns += 1
+        self.calls = calls
+        return f"{FIX_IT}\n{fenced(f'Output of {name}', failure)}"
