@@ -1556,6 +1556,7 @@ class Undone(Event):
     kept: str = ""  # the folder that has what was deleted or overwritten
     changes: Json = field(default_factory=dict)
     rival: bool = False  # what is redone is an earlier try, whose place the turn just undone had taken
+    in_passing: bool = False  # it is one step of a plug-in's command, so /redo will not reverse it
 
 
 @dataclass
@@ -8252,7 +8253,7 @@ class Steering(Protocol):
     parent: Context | None
     trace: Any
 
-    def undo(self, redo: bool, rival: bool) -> None: ...
+    def undo(self, redo: bool, rival: bool, in_passing: bool) -> None: ...
     def switch_model(self, name: str) -> None: ...
 
 
@@ -8361,7 +8362,7 @@ class Context:
         self.workspace.emit(from_json(dict(record)))
 
     def undo(self, redo: bool = False, rival: bool = False) -> None:
-        self.plug_ins.agent.undo(redo, rival)
+        self.plug_ins.agent.undo(redo, rival, in_passing=True)
 
     def switch_model(self, name: str) -> None:
         self.plug_ins.agent.switch_model(name)
@@ -9615,12 +9616,12 @@ class Agent:
         self.emit(TurnEnded("interrupted", "The agent was killed.", **vars(record)))
         self.listeners = listeners
 
-    def undo(self, redo: bool = False, rival: bool = False) -> None:
+    def undo(self, redo: bool = False, rival: bool = False, in_passing: bool = False) -> None:
         if not (turns := self.conversation.undone if redo else self.conversation.turns):
             raise UsageError(self.nothing_to_redo() if redo else "There is nothing to undo.")
         turns = turns[-1].rivals[0] if rival else turns
         record = Record(turns[-1].taken_back) if redo else turns[-1].record
-        self.emit(replace(self.workspace.undo(record), redo=redo, rival=rival))
+        self.emit(replace(self.workspace.undo(record), redo=redo, rival=rival, in_passing=in_passing))
 
     def nothing_to_redo(self) -> str:
         kept = self.conversation.set_aside
@@ -10107,11 +10108,12 @@ def result_lines(result: ToolResult) -> Iterator[Line]:
 def undone_lines(event: Undone) -> Iterator[Line]:
     lists = {"Restored": event.restored, "Deleted": event.deleted}
     files = "".join(f"{verb} {first_few(names, 30)}. " for verb, names in lists.items() if names)
-    yield "", (files or "No file was changed. ") + ("The turn is back." if event.redo else "/redo reverses this.")
+    outcome = "The turn is back." if event.redo else "" if event.in_passing else "/redo reverses this."
+    yield "", f"{files or 'No file was changed. '}{outcome}".strip()
     yield from (("yellow", f"Left alone: {name}") for name in event.skipped[:30])
     if len(event.skipped) > 30:
         yield "yellow", f"Left alone: {len(event.skipped) - 30:,} more"
-    if event.kept:
+    if event.kept and not event.in_passing:
         yield "dim", f"What this took away is kept for {STORE_DAYS} days in\n{event.kept}"
 
 

@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("model", help="the model.gguf that build.sh made")
     parser.add_argument("--port", type=int, default=0, help="default: any free port")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--own-template", action="store_true", help="for another model than SmolLM3")
     args = parser.parse_args()
 
     params = xllamacpp.CommonParams()
@@ -23,8 +24,8 @@ def main() -> None:
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = args.threads
     params.sampling.temp = 0.5  # for the live tests; the benchmark asks for 0
     params.n_predict = 400  # it sometimes never ends a reply
-    # With the model's own template its tool calls arrive as plain text.
-    params.chat_template = Path(__file__).with_name("template.jinja").read_text()
+    if not args.own_template:  # with SmolLM3's own, its tool calls arrive as plain text
+        params.chat_template = Path(__file__).with_name("template.jinja").read_text()
     server = xllamacpp.Server(params)
     print(server.listening_address, flush=True)
     threading.Event().wait()
