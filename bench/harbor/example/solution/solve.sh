@@ -1,0 +1,2 @@
+#!/usr/bin/env bash
+sed -i 's/((number))/((total + number))/' /app/total.sh
