@@ -49,7 +49,11 @@ Each section has one job and uses only names from above it. Start at `agent_loop
 Importing this file loads only the standard library. Every other library loads when it is first needed.
 """
 
+import gc
 import sys
+
+was_collecting = gc.isenabled()
+gc.disable()  # until the end of this file, which makes many objects and no garbage
 
 if __name__ == "__main__":
     sys.modules["agent"] = sys.modules[__name__]  # plug-ins import `agent`, and must share this registry
@@ -62,30 +66,23 @@ import collections
 import contextlib
 import contextvars
 import functools
-import gc
 import io
 import itertools
-import locale
 import math
 import operator
 import os
 import queue
 import re
-import shutil
 import signal
 import stat
-import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Protocol, TextIO, get_type_hints, overload
-from urllib.parse import unquote, urljoin, urlsplit
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Protocol, TextIO, cast, get_type_hints, overload
 lazy import ast  # a SyntaxError here means that this Python is older than 3.15
 lazy import asyncio
 lazy import base64
@@ -103,22 +100,28 @@ lazy import importlib.util
 lazy import inspect
 lazy import ipaddress
 lazy import json
+lazy import locale
 lazy import logging.handlers
 lazy import msvcrt
 lazy import select
 lazy import shlex
+lazy import shutil
 lazy import socket
 lazy import sqlite3
 lazy import ssl
 lazy import struct
+lazy import subprocess
+lazy import tempfile
 lazy import termios
 lazy import tomllib
 lazy import traceback
 lazy import unicodedata
 lazy import urllib.request
 lazy import warnings
+lazy from concurrent.futures import Future
 lazy from datetime import UTC, datetime
 lazy from string import Template
+lazy from urllib.parse import unquote, urljoin, urlsplit
 
 lazy import anthropic
 lazy import chardet
@@ -380,6 +383,21 @@ def cause(error: BaseException) -> str:
 # 2. Text
 # ==================================================================================================
 
+
+class LatePattern:
+    def __init__(self, source: Any, flags: int) -> None:
+        self.source = (source, flags)
+
+    def __getattr__(self, name: str) -> object:
+        setattr(self, name, method := getattr(re.compile(*self.source), name))
+        return method
+
+
+def compiled_later[T: (str, bytes)](source: T, flags: int = 0) -> re.Pattern[T]:
+    """When it is first used. Start-up needs few of this file's patterns."""
+    return cast(re.Pattern[T], LatePattern(source, flags))
+
+
 BYTE_ORDER_MARKS = frozendict({
     codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be",
     codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be",
@@ -387,10 +405,10 @@ BYTE_ORDER_MARKS = frozendict({
 USUAL_ENCODINGS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp1252")
 ENOUGH_TO_TELL = 100  # with this many bytes that are not ASCII, the detector may choose among all that it knows
 CONSOLE_ENCODINGS = frozendict({437: "cp437", 850: "cp850", 866: "cp866", 932: "cp932", 949: "cp949", 950: "big5hkscs"})
-SURROGATE = re.compile("[\ud800-\udfff]")
-CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
-INVISIBLE = re.compile(r"[\s\x00-\x1f\x7f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]+")
-COLOUR_CODE = re.compile(rb"\x1b\[[0-9;]*m")
+SURROGATE = compiled_later("[\ud800-\udfff]")
+CONTROL = compiled_later("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+INVISIBLE = compiled_later(r"[\s\x00-\x1f\x7f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]+")
+COLOUR_CODE = compiled_later(rb"\x1b\[[0-9;]*m")
 
 
 class Encoding(NamedTuple):
@@ -590,12 +608,12 @@ def digest_of(data: bytes) -> str:
 
 # --- Secrets
 
-SECRET_NAME = re.compile(  # a variable that may hold one
+SECRET_NAME = compiled_later(  # a variable that may hold one
     r"(?i)((?<!GIT_CONFIG_)KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)(_|$)"
     r"|(^|_)(PASS|AUTH|AUTHORIZATION|COOKIE|DSN|SALT|PAT)(_|$)|._PWD?$"
 )
-PASSWORD_NAME = re.compile(r"(?i)(PASSWORD|PASSWD|PASSPHRASE|SECRET|(^|[_.-])PASS|.[_.-]PWD?)(_?\d+|_OLD|_NEW)?$")
-TOKEN_NAME = re.compile(
+PASSWORD_NAME = compiled_later(r"(?i)(PASSWORD|PASSWD|PASSPHRASE|SECRET|(^|[_.-])PASS|.[_.-]PWD?)(_?\d+|_OLD|_NEW)?$")
+TOKEN_NAME = compiled_later(
     r"(?i)(TOKEN|_AUTH|_PAT|(API|SECRET|ACCESS|PRIVATE|AUTH|MASTER|SIGNING|ENCRYPTION)[_-]?KEY)(_?\d+|_OLD|_NEW)?$"
 )
 SECRET_ENDINGS = (  # of the names of files that are kept for secrets, besides .env files
@@ -628,27 +646,31 @@ TOKEN_FORMATS = frozendict(  # each starts with fixed text, which is quick to se
     AGE_KEY=r"AGE-SECRET-KEY-1[A-Z\d]{58}",
     JWT=r"eyJ[\w-]{8,2000}+\.eyJ[\w-]{8,}+\.[\w-]{16,}",
 )
-URL_PASSWORD = re.compile(r"://(?P<user>[^/\s:@\"']*+):(?P<password>[^/\s\"']{1,200})@(?P<host>[\w.-]*)")
+URL_PASSWORD = compiled_later(r"://(?P<user>[^/\s:@\"']*+):(?P<password>[^/\s\"']{1,200})@(?P<host>[\w.-]*)")
 URL_TOKEN = r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@"
-EXAMPLE_HOST = re.compile(r"(?i)example|\.(test|invalid)$|^((local)?host(name)?)?$|^127\.|^(foo|bar)\b")
+EXAMPLE_HOST = compiled_later(r"(?i)example|\.(test|invalid)$|^((local)?host(name)?)?$|^127\.|^(foo|bar)\b")
 VALUE = r"""(?=(?P<value>"[^"\n]{1,4000}+"|'[^'\n]{1,4000}+'|[^\s"']{1,4000}+))"""
 ASSIGNED = rf"""["']?(?P<sign>[ \t]*[=:][ \t]*)(?![=:]|//){VALUE}"""
-ASSIGNMENT = re.compile(rf"(?<![\w./@-])(?P<name>[\w.-]++){ASSIGNED}")
-SECRET_ASSIGNMENT = re.compile(  # spelled out, as a pattern that ignores case is three times slower
+ASSIGNMENT = compiled_later(rf"(?<![\w./@-])(?P<name>[\w.-]++){ASSIGNED}")
+SECRET_ASSIGNMENT = compiled_later(  # spelled out, as a pattern that ignores case is three times slower
     rf"(?:pass|Pass|PASS|pw|Pw|PW|secret|Secret|SECRET|token|Token|TOKEN|key|Key|KEY|auth|Auth|AUTH|_pat|_PAT)"
     rf"(?P<rest>\w{{0,16}}+){ASSIGNED}"
 )
-NAMES_A_SECRET = re.compile(r"Key|Token|Secret|Password|_key|_token|[,;]$")  # as a bare value in code does
-ENV_LINE_START = re.compile(  # what grep, cat -n, a diff or a list may put first, and then what the file itself may
+NAMES_A_SECRET = compiled_later(r"Key|Token|Secret|Password|_key|_token|[,;]$")  # as a bare value in code does
+ENV_LINE_START = compiled_later(  # what grep, cat -n, a diff or a list may put first, and then what the file itself may
     r"(\S+[:-](\d+[:-])?)?[\s\d]*([+<>-]\s*)?(#+\s*)?(export |declare -x |set |ENV |//\S+/:)?"
 )
-LINE_END = re.compile(r"(?m)([ \t]+#.*)?[ \t\r]*$")
+LINE_END = compiled_later(r"(?m)([ \t]+#.*)?[ \t\r]*$")
 JSON_LINE = r"""(?m)^[ \t+-]*+"((?:[^"\\\n]++|\\.)*+)",?\r?$"""  # a string that stands alone, also in a diff
-KEY_MARKER = re.compile(r"-----(BEGIN|END) [A-Z ]*PRIVATE KEY[A-Z ]*-----")
-KEY_LINE = re.compile(r"(?m)(?:\\[rn]|(?<![\w+/=\\]))([A-Za-z\d+/=]{4,}+)(?=\\[rn]|[\"',;+ \\\r]*$| [A-Za-z\d+/=-]{4})")
-RANDOM_LOOKING = re.compile(r"(?=[a-zA-Z]{0,19}\d)(?=\d{0,19}[a-zA-Z])[a-zA-Z\d]{20}")
-PLAIN_PART = re.compile(r"(?!.*[b-df-hj-np-tv-xz]{6})(?:[A-Z]?[a-z]{2,20}+){1,5}|[A-Z]{1,16}|\d{1,15}|\w{1,6}|[^!-~]+")
-STAND_IN = re.compile(  # what documents, templates and code put where a secret would be
+KEY_MARKER = compiled_later(r"-----(BEGIN|END) [A-Z ]*PRIVATE KEY[A-Z ]*-----")
+KEY_LINE = compiled_later(
+    r"(?m)(?:\\[rn]|(?<![\w+/=\\]))([A-Za-z\d+/=]{4,}+)(?=\\[rn]|[\"',;+ \\\r]*$| [A-Za-z\d+/=-]{4})"
+)
+RANDOM_LOOKING = compiled_later(r"(?=[a-zA-Z]{0,19}\d)(?=\d{0,19}[a-zA-Z])[a-zA-Z\d]{20}")
+PLAIN_PART = compiled_later(
+    r"(?!.*[b-df-hj-np-tv-xz]{6})(?:[A-Z]?[a-z]{2,20}+){1,5}|[A-Z]{1,16}|\d{1,15}|\w{1,6}|[^!-~]+"
+)
+STAND_IN = compiled_later(  # what documents, templates and code put where a secret would be
     r"(?i)^[$%<{\[(`@*.~/]|^&lt;|\$[{(]|\{\w*\}|^[\w.]+[(\[]|\[hidden:|\.\.\.|\*\*\*|xxxx|^your"
     r"|(your|my)[_-]?(api|token|key)"
     r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
@@ -1044,7 +1066,7 @@ EFFORTS = frozendict(low=2048, medium=6000, high=12000, xhigh=20000, max=28000) 
 URL_SUFFIXES = ("BASE_URL", "API_BASE", "API_BASE_URL", "API_URL", "API_HOST")
 KEY_SUFFIXES = ("API_KEY", "AUTH_TOKEN")
 MODEL_SUFFIXES = ("MODEL", "MODEL_NAME", "DEFAULT_SONNET_MODEL", "DEFAULT_OPUS_MODEL")
-ROAD_NAME = re.compile(r"(?i)(https?|all|no)_proxy|SSL_CERT_(FILE|DIR)")
+ROAD_NAME = compiled_later(r"(?i)(https?|all|no)_proxy|SSL_CERT_(FILE|DIR)")
 ADDRESS = r"https?://(\[[\da-fA-F:]+\]|[^\s:/\[\]]+)(:\d{1,5})?(/\S*)?"
 AGENT_FILE = Path(__file__).resolve()
 BUNDLED = AGENT_FILE.with_name("onefold_plugins")
@@ -1289,7 +1311,7 @@ def positive_number(text: str, name: str = "The value") -> float:
     raise UsageError(f"{name} must be a number above 0, not {text!r}.")
 
 
-REFERENCE = re.compile(r"\$(?:env:)?\{?([A-Z_][A-Z\d_]*)\}?|%([A-Z_][A-Z\d_]*)%")
+REFERENCE = compiled_later(r"\$(?:env:)?\{?([A-Z_][A-Z\d_]*)\}?|%([A-Z_][A-Z\d_]*)%")
 JSON_SETTING = r""""([A-Z][A-Z\d_]+)"[ \t]*:[ \t]*("(?:[^"\\\n]|\\.)*+"|\d+)"""
 GUIDES_FORMS = frozendict({  # how cmd.exe and PowerShell set a variable, and our form
     r"""(?im)^[ \t]*set[ \t]+"(\w+=.*)"[ \t]*$""": r"\1",
@@ -1345,8 +1367,8 @@ def system_program(name: str, workdir: Path) -> str | None:
     file_name = f"{name}.exe" if WINDOWS else name
     for folder in filter(Path.is_absolute, map(Path, os.get_exec_path())):
         if is_wide or not folder.resolve().is_relative_to(workdir):
-            if found := shutil.which(str(folder / file_name)):
-                return found
+            if os.path.isfile(folder / file_name) and os.access(folder / file_name, os.X_OK):
+                return str(folder / file_name)
     return None
 
 
@@ -2300,6 +2322,7 @@ class Endpoint:
         with self.loading:
             if self.client:
                 return
+            pydantic.BaseModel.model_config["defer_build"] = True  # the SDKs' own models are never validated
             provider = self.provider
             options: Json = {}
             headers = dict(provider.headers)
@@ -2599,7 +2622,7 @@ CUT_OFF = (
 )
 NOT_JSON = "The arguments are not valid JSON ({error}), so nothing was run. Send them again as one JSON object."
 OFF_SCHEMA = "The provider found that this call does not fit the tool's schema. Send it again, corrected."
-LEGAL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
+LEGAL_ID = compiled_later(r"[\w-]{1,40}", re.ASCII)
 MAX_ARGUMENT_DEPTH = 100
 MAX_REPLY_CHARACTERS = 8 * MB
 
@@ -3275,9 +3298,12 @@ class Capture:
         return decode_output(b"\n[...]\n".join([*head, *tail]), noted=True)
 
 
+type Finishing = Future[int]
+
+
 class Job(NamedTuple):
     output: Capture
-    finished: Future[int]
+    finished: Finishing
     kill: Callable[[], object]  # ends its whole process tree
 
 
@@ -4591,9 +4617,9 @@ def is_harmless_setting(key: str, value: str) -> bool:
 
 # --- The safety copy
 
-GIT_OBJECT = re.compile(r"/objects/([\da-f]{2}/|pack/[^/]*\.(pack|idx)$)")
+GIT_OBJECT = compiled_later(r"/objects/([\da-f]{2}/|pack/[^/]*\.(pack|idx)$)")
 MAX_PUT_BACK = 20  # versions of one file
-NOT_HISTORY = re.compile(rf"(worktrees/[^/]+/)?({'|'.join(GIT_CONTROLS)})(/.*)?|.*\.lock")
+NOT_HISTORY = compiled_later(rf"(worktrees/[^/]+/)?({'|'.join(GIT_CONTROLS)})(/.*)?|.*\.lock")
 
 
 def is_venv(path: Path) -> bool:
@@ -5243,7 +5269,7 @@ class TurnChanges:
         self.needed = needed = threading.Event()
 
         def prepare() -> None:
-            needed.wait(0.01)  # the request goes out first
+            needed.wait(0.01 if earlier else 0.08)  # the request goes out first, and the first takes longer
             with contextlib.suppress(Exception):
                 if earlier:
                     earlier.result()
@@ -5580,8 +5606,8 @@ class Approvals:
 # --- Secrets that commands do not get
 
 MIRROR_SETTINGS = (".npmrc", ".m2/settings.xml", ".gradle/gradle.properties")
-OUR_VARIABLES = re.compile(r"(ANTHROPIC|OPENAI|LANGFUSE)_")
-NO_LOGIN = re.compile(r"(?i)\b(E?401|ENEEDAUTH|unauthori[sz]ed|authenticat\w+|auth login)\b")
+OUR_VARIABLES = compiled_later(r"(ANTHROPIC|OPENAI|LANGFUSE)_")
+NO_LOGIN = compiled_later(r"(?i)\b(E?401|ENEEDAUTH|unauthori[sz]ed|authenticat\w+|auth login)\b")
 XML_SETTING = r"(?s)<(?P<name>[\w.-]+)>(?P<value>\s*<!\[CDATA\[.*?\]\]>\s*|[^<]*)</\1>"
 XML_PASSWORD = r"(?i)<[\w.-]*(?:password|passphrase|value)>\s*(?:<!\[CDATA\[)?([^<\s$\]]+)"
 LINE_SETTING = r"(?m)^(?P<name>[^=\n]+(?==)|[\w.-]+(?=[ \t]*:))[ \t]*[=:](?P<value>(.*\\\r?\n)*.*)"
@@ -6007,7 +6033,7 @@ CREDENTIAL_STORES = (
 ).split()
 MAX_SECRET_FILES = 50  # besides .env files; more are a library's test data
 HIDDEN_FILE = b"# The sandbox hides this file's real content.\n"
-RESERVED_NAME = re.compile(r"(?i)(con|conin\$|conout\$|prn|aux|nul|com\d|lpt\d) *(\.|$)|.*:|.*[. ]$")
+RESERVED_NAME = compiled_later(r"(?i)(con|conin\$|conout\$|prn|aux|nul|com\d|lpt\d) *(\.|$)|.*:|.*[. ]$")
 
 
 def large_packs(folder: Path) -> Iterator[Path]:
@@ -6034,8 +6060,9 @@ def private_paths(settings: Settings) -> list[Path]:
     paths = [settings.config_folder, settings.data_folder, settings.config_folder / ".env"]
     paths += [*places_in_home(name, settings.environment) for name in CREDENTIAL_STORES]
     paths += [Path(source.name) for source in settings.sources[:-1]]
-    paths = [path for path in dict.fromkeys(map(Path.resolve, paths)) if not settings.workdir.is_relative_to(path)]
-    return [path for path in paths if not any(parent in paths for parent in path.parents)]
+    real = dict.fromkeys(os.path.join(os.path.realpath(path), "") for path in paths)  # as text, which is quicker
+    names = [name for name in real if not os.path.join(settings.workdir, "").startswith(name)]
+    return [Path(name) for name in names if not any(name.startswith(other) for other in names if other != name)]
 
 
 def secret_files_below(top: Path, workdir: Path) -> Iterator[Path]:
@@ -6564,21 +6591,21 @@ class Workspace:
 # --- Running a command
 
 MAX_RESULT_TOKENS = 8000
-ERASES_BLOBS = re.compile(r"\bgit\b.*\b(prune|filter-)|\b(rm|rd)\b.* [\"']?(\S*\.git\b|\.+/?(\s|$)|\.\S*\*|\$|/)")
-IN_BACKGROUND = re.compile(r"(?<![&>|<])&(?![&>\w])|\b(nohup|setsid)\b")
-NO_ROUTE = re.compile(
+ERASES_BLOBS = compiled_later(r"\bgit\b.*\b(prune|filter-)|\b(rm|rd)\b.* [\"']?(\S*\.git\b|\.+/?(\s|$)|\.\S*\*|\$|/)")
+IN_BACKGROUND = compiled_later(r"(?<![&>|<])&(?![&>\w])|\b(nohup|setsid)\b")
+NO_ROUTE = compiled_later(
     r"(?i)network is unreachable|name resolution|resolve host|name or service not known|EAI_AGAIN"
     r"|ENOTFOUND|ENETUNREACH|dns error|dial (tcp|udp)|UnknownHostException|unknown host"
 )
-NO_CONNECTION = re.compile(
+NO_CONNECTION = compiled_later(
     r"(?i)NewConnectionError|connection refused|(couldn't|failed to) connect|ECONNREFUSED"
     r"|no matching distribution"
 )
-NO_ACCESS = re.compile(
+NO_ACCESS = compiled_later(
     r"(?im)^.*(read-only file system|permission denied|operation not permitted|EROFS|EACCES"
     r"|resource busy|out of pty devices).*"
 )
-NO_SIGNING = re.compile(r"failed to sign the data|Couldn't (load public key|get agent socket)|Load key ")
+NO_SIGNING = compiled_later(r"failed to sign the data|Couldn't (load public key|get agent socket)|Load key ")
 ASK_FOR_NETWORK = 'If the command needs it, call bash again with access="network" to ask the user.'
 ASK_FOR_OUTSIDE = 'If the task needs it, call bash again with access="outside" to ask the user.'
 GIT_WRITES = frozenset(
@@ -7387,7 +7414,7 @@ DUPLICATE = (
 )
 LONGEST_CYCLE = 12
 PATIENT_ROUNDS = 8  # more, for calls that sleep between their looks
-DURATION = re.compile(r"\b\d+(\.\d+ ?(s|secs?|seconds)|(\.\d+)? ?ms)\b")  # as test runners print them
+DURATION = compiled_later(r"\b\d+(\.\d+ ?(s|secs?|seconds)|(\.\d+)? ?ms)\b")  # as test runners print them
 LOOKING_PROGRAMS = frozenset("sleep cd cat tail head grep rg ls wc stat test [ ps pgrep date echo du jq".split())
 
 
@@ -7457,7 +7484,9 @@ MAX_EDIT = 256 * MB
 MAX_IMAGE = 3_750_000
 MAX_LINE = 4000
 MARKED_CODECS = frozendict({"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"})
-DECLARED_ENCODING = re.compile(rb"""(?:\A(?:.*\n)?#.*coding|<\?xml .*encoding|<meta .*charset)[:=] *["']?([\w-]+)""")
+DECLARED_ENCODING = compiled_later(
+    rb"""(?:\A(?:.*\n)?#.*coding|<\?xml .*encoding|<meta .*charset)[:=] *["']?([\w-]+)"""
+)
 IMAGE_STARTS = frozendict(
     {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
 )
@@ -8049,15 +8078,18 @@ class Tool:
         return pydantic.create_model(self.name, __config__=config, **fields)
 
     @functools.cached_property
+    def parameters(self) -> Json:
+        return self.schema or without_noise(self.validator.model_json_schema())
+
+    @property
     def specification(self) -> Json:
-        schema = self.schema or without_noise(self.validator.model_json_schema())
-        return {"name": self.name, "description": self.description, "parameters": schema}
+        return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
     def bind(self, arguments: Json) -> Json:
         """The model's arguments, checked and converted, with the defaults filled in."""
         if self.schema:
             return arguments
-        schema = self.specification["parameters"]
+        schema = self.parameters
         required = schema.get("required", ())
         given = {name: value for name, value in arguments.items() if value is not None or name in required}
         try:
@@ -9060,6 +9092,12 @@ def load_project(context: Context) -> None:
     load_files(context.plug_ins, {path: files[path] for path in sources if path in files}, workspace.warn)
 
 
+def bare_parser(**options: Any) -> argparse.ArgumentParser:
+    """With a fixed width, as to find the terminal's would load shutil and every compressor."""
+    layout = functools.partial(argparse.HelpFormatter, width=100)
+    return argparse.ArgumentParser("onefold", add_help=False, formatter_class=layout, **options)
+
+
 def load_plug_ins(context: Context) -> None:
     """The bundled ones and the person's own load once in a process, and a project's for each agent."""
     workspace = context.workspace
@@ -9077,7 +9115,7 @@ def load_plug_ins(context: Context) -> None:
             workspace.warn(fault)
         context.plug_ins.include(SHARED)
         load_project(context)
-    defaults = argparse.ArgumentParser(add_help=False)
+    defaults = bare_parser()
     for name, options in context.plug_ins.flags.items():
         with contextlib.suppress(argparse.ArgumentError, TypeError, ValueError):  # named when it is parsed
             optional: Json = options | {"required": False}
@@ -9096,8 +9134,24 @@ def add_expected_tools(context: Context) -> None:
         del expected[load]  # only now, so that it is waited for again after Ctrl-C
 
 
+def recall_schemas(settings: Settings, tools: Iterable[Tool]) -> None:
+    """Those of our own tools are kept between runs, since pydantic takes long to make its first."""
+    ours = {one.name: one for one in tools if one.source.startswith(("built in", f"{BUNDLED.name}."))}
+    signatures = [(name, one.hints, one.function.__defaults__) for name, one in ours.items()]
+    version = digest_of(repr([signatures, signature(AGENT_FILE.stat())]).encode())
+    kept = settings.recall("schemas")
+    if isinstance(kept, dict) and version in kept:
+        for name, schema in kept[version].items():
+            ours[name].parameters = schema
+        return
+    with contextlib.suppress(OSError):
+        settings.remember("schemas", {version: {name: one.parameters for name, one in ours.items()}})
+
+
 def tool_specifications(context: Context) -> list[Json]:
     tools = context.plug_ins.tools
+    if not context.parent:
+        recall_schemas(context.settings, tools.values())
     for name, handler in list(tools.items()):
         try:
             json.dumps(handler.specification)
@@ -10189,7 +10243,7 @@ class PlainListener:
 
 # --- The terminal
 
-LINE_START = re.compile(r"(\s*)(?:(#{1,6})\s+|([-*+])\s+|(\d{1,9}[.)]\s+)|(>)\s?)?")
+LINE_START = compiled_later(r"(\s*)(?:(#{1,6})\s+|([-*+])\s+|(\d{1,9}[.)]\s+)|(>)\s?)?")
 INLINE_STYLES = frozendict(strong="bold", em="italic", s="strike", link="underline")
 CODE_STYLES = frozendict({  # no blue, white or bright colour: each fades on either a light or a dark background
     "Keyword": "magenta", "Operator.Word": "magenta", "Comment": "dim", "Literal": "cyan", "Literal.String": "green",
@@ -10972,7 +11026,7 @@ def pick(title: str, rows: dict[str, str], current: str = "") -> str:
     return picker.choice(read_line(picker.screen, key_bindings=keys, erase_when_done=True))
 
 
-NOT_FOR_CHAT = re.compile(r"embed|whisper|tts|dall-e|moderation|rerank|transcribe|realtime|image")
+NOT_FOR_CHAT = compiled_later(r"embed|whisper|tts|dall-e|moderation|rerank|transcribe|realtime|image")
 
 
 def price_in_words(model: Model) -> str:
@@ -11784,7 +11838,7 @@ def flag_parser(registry: Registry) -> argparse.ArgumentParser:
         return Path(text).expanduser()
 
     about = "A coding agent for the terminal, in one file."
-    parser = argparse.ArgumentParser("onefold", description=about, allow_abbrev=False, add_help=False)
+    parser = bare_parser(description=about, allow_abbrev=False)
     add = parser.add_argument
     switch = functools.partial(add, action="store_true")
     repeatable = functools.partial(add, action="append", default=[])
@@ -11820,6 +11874,7 @@ def flag_parser(registry: Registry) -> argparse.ArgumentParser:
             add(name, **options)
         except (argparse.ArgumentError, TypeError, ValueError) as error:
             tell(f"Skipped a plug-in's flag {name}: {error}")
+    parser.formatter_class = argparse.HelpFormatter
     return parser
 
 
@@ -12186,9 +12241,10 @@ def run(arguments: Sequence[str] | None, environment: Mapping[str, str], cleanup
 
 # --- The process
 
-LAZY_LIBRARIES = re.compile(  # but not protobuf's modules, which import each other for the side effect
+LAZY_LIBRARIES = compiled_later(  # but not protobuf's modules, which import each other for the side effect
     r"(anthropic|openai|langfuse|opentelemetry|requests|urllib3|httpx2?|httpcore2|anyio|pydantic|genai_prices"
-    r"|prompt_toolkit|wcwidth)\b(?!.*_pb2)"
+    r"|pydantic_core|typing_extensions|typing_inspection|annotated_types|platformdirs|prompt_toolkit|wcwidth"
+    r"|logging|tempfile|subprocess|inspect|urllib|http|email|importlib\.metadata|platform|uuid)\b(?!.*_pb2)"
 )
 CATALOGUES = ("anthropic", "openai", "langfuse")
 
@@ -12233,6 +12289,13 @@ class CatalogueLoader(LazyLoader):
         package.__getattr__ = look_up  # type: ignore[method-assign]
 
 
+def state_version(package: ModuleSpec) -> None:
+    """httpx2 would ask importlib.metadata, which loads a mail parser for it. The installed folder's name says it."""
+    for folder in Path(package.origin or "").parent.parent.glob(f"{package.name}-*.dist-info"):
+        module = sys.modules[f"{package.name}.__version__"] = ModuleType(f"{package.name}.__version__")
+        vars(module).update(__title__=package.name, __description__="", __version__=folder.stem.partition("-")[2])
+
+
 class LazyFinder:
     """The SDKs import thousands of modules that we never use. Only their imports are deferred, not a plug-in's."""
 
@@ -12241,6 +12304,8 @@ class LazyFinder:
         if spec and isinstance(spec.loader, SourceFileLoader):
             loader = CatalogueLoader if name in CATALOGUES and spec.submodule_search_locations else LazyLoader
             spec.loader = loader(name, spec.loader.path)
+        if spec and name == "httpx2":
+            state_version(spec)
         return spec
 
 
@@ -12274,6 +12339,7 @@ def prepare_process() -> dict[str, str]:
     for name in environment:  # the SDKs read these by themselves, and would send them to any host
         if OUR_VARIABLES.match(name) or name.startswith("OTEL_"):
             del os.environ[name]
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # to look for them, it reads every installed package's metadata
     sys.modules["agent"] = sys.modules[__name__]
     gc.set_threshold(100_000, 20, 100)  # loading the SDKs makes many objects and no garbage
     sys.setswitchinterval(0.001)  # keys and streams stay prompt while a library loads behind them
@@ -12444,7 +12510,7 @@ MAX_PAGE_BYTES = 5 * MB
 MAX_REDIRECTS = 5
 KEPT_PAGES = 4
 FAKE_DNS = ("198.18.0.0/15", "fdfe:dcba:9876::/48", "fc00::/18")  # with which some proxies answer every name
-URL = re.compile(r"https?://[^\s<>\"'`，。；、！？（）“”]+")
+URL = compiled_later(r"https?://[^\s<>\"'`，。；、！？（）“”]+")
 WEB_CHARSETS = frozendict({  # browsers read each of these as a larger one, and pages count on that
     "gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "shift_jis": "cp932",
     "euc-kr": "cp949",
@@ -13035,6 +13101,10 @@ def offer_local_model(context: Context) -> dict[str, tuple[str, Callable[[], Set
     start = functools.partial(with_local_model, context, DEFAULT_LOCAL_MODEL)
     return {"embedded": ("no key: a small model, 2.7 GB to download", start)}
 
+
+gc.freeze()
+if was_collecting:
+    gc.enable()
 
 if __name__ == "__main__":
     main()

@@ -6,17 +6,41 @@
 Onefold itself runs on Python 3.15, which uv finds or downloads. This script alone must also run on 3.9.
 """
 
-import hashlib
 import os
+import sys
+
+HERE = os.path.dirname(os.path.realpath(__file__))
+VENV = os.path.realpath(os.environ.get("ONEFOLD_VENV") or os.path.join(HERE, ".venv"))
+BIN = os.path.join(VENV, "Scripts" if sys.platform == "win32" else "bin")
+PYTHON = os.path.join(BIN, "python.exe" if sys.platform == "win32" else "python")
+AGENT = [os.path.join(BIN, "onefold"), *sys.argv[1:]]
+
+
+def wanted_stamp() -> bytes:
+    with open(os.path.join(HERE, "pyproject.toml"), "rb") as file:
+        return file.read() + os.fsencode(HERE)
+
+
+def is_set_up(extras: str) -> bool:
+    try:
+        with open(os.path.join(VENV, f"installed-{extras}"), "rb") as stamp:
+            return stamp.read() == wanted_stamp() and os.path.exists(PYTHON)
+    except OSError:
+        return False
+
+
+# A usual launch ends here, as the imports below take longer than Python takes to start.
+if __name__ == "__main__" and sys.argv[1:2] != ["--test"] and os.access(AGENT[0], os.X_OK) and is_set_up("mcp"):
+    os.execv(AGENT[0], AGENT)  # never on Windows, where its name ends in .exe
+
+import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
-PROJECT = Path(__file__).resolve().parent
-ENVIRONMENT = Path(os.environ.get("ONEFOLD_VENV") or PROJECT / ".venv").resolve()
-PROGRAMS = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin")
-PYTHON = PROGRAMS / ("python.exe" if sys.platform == "win32" else "python")
+PROJECT = Path(HERE)
+ENVIRONMENT = Path(VENV)
+PROGRAMS = Path(BIN)
 INSTALLER = ENVIRONMENT / "installer"
 VENV_SETTINGS = ENVIRONMENT / "pyvenv.cfg"
 FORMER_LIBRARIES = ENVIRONMENT / "former-libraries.txt"
@@ -72,8 +96,6 @@ def record_libraries() -> None:
 
 
 def empty_environment() -> None:
-    import shutil  # not at the top, where it would slow every launch
-
     record_libraries()
     print("Rebuilding it on Python 3.15. Libraries that you added must be installed again.", file=sys.stderr)
     print(f"All that it held are listed in {FORMER_LIBRARIES}.", file=sys.stderr)
@@ -108,26 +130,25 @@ def install_libraries(extras: str, env: dict[str, str]) -> None:
 
 
 def set_up(extras: str) -> None:
-    stamp = ENVIRONMENT / f"installed-{extras}"
-    wanted = hashlib.sha256((PROJECT / "pyproject.toml").read_bytes() + bytes(PROJECT)).hexdigest()
-    if PYTHON.exists() and stamp.is_file() and stamp.read_text() == wanted:
+    wanted = wanted_stamp()
+    if is_set_up(extras):
         return
     print(f"Setting up {ENVIRONMENT}. This happens once.", file=sys.stderr)
     env = uv_environment()
-    if not (PYTHON.exists() and succeeds(PYTHON, *IS_NEW_ENOUGH, quiet=True)):
+    if not (os.path.exists(PYTHON) and succeeds(PYTHON, *IS_NEW_ENOUGH, quiet=True)):
         create_environment(env)
     install_libraries(extras, env)
-    stamp.write_text(wanted)
+    (ENVIRONMENT / f"installed-{extras}").write_bytes(wanted)
 
 
 def main() -> None:
     if sys.argv[1:2] == ["--test"]:
         set_up("mcp,test")
         os.chdir(PROJECT)
-        command = [str(PYTHON), "-m", "pytest", "-q", "-n", "auto", *sys.argv[2:]]
+        command = [PYTHON, "-m", "pytest", "-q", "-n", "auto", *sys.argv[2:]]
     else:
         set_up("mcp")
-        command = [str(PROGRAMS / "onefold"), *sys.argv[1:]]
+        command = AGENT
     if sys.platform != "win32":
         os.execv(command[0], command)
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the agent's to handle

@@ -1,8 +1,8 @@
 """Lets tests run in read-only mode: their caches and builds go where nothing lasts."""
 
-import shlex
-import tempfile
 from pathlib import Path
+lazy import shlex
+lazy import tempfile
 
 from agent import Context, Sandbox, hook, ignored_by_git
 lazy from onefold_plugins._layers import delete

@@ -47,6 +47,7 @@ class Peer:
     env: dict[str, str]
     files: dict[str, str] = field(default_factory=dict)  # written under HOME; @WORK@ is the workdir
     traces: bool = False
+    has_early_prompt: bool = False  # which takes typing before its line editor has loaded
 
 
 def node_program(name):
@@ -78,5 +79,6 @@ PEERS = {
         "❯",
         {**ANTHROPIC, "MODEL_ID": MODEL},
         traces=True,
+        has_early_prompt=True,
     ),
 }

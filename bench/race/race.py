@@ -21,7 +21,7 @@ from peers import PEERS
 
 # name: (the trial's arguments, its figures)
 STAGES = {
-    "prompt": ({"interactive": True}, lambda result: {"prompt": result["prompt"]}),
+    "prompt": ({"interactive": True}, lambda result: result),
     "start": ({}, lambda result: {"first": result["first"], "bytes": result["bytes"]}),
     "steps": ({"steps": 50}, lambda result: {"step": median(result["gaps"]) * 1000, "memory": result["memory"]}),
     "long": (
@@ -30,8 +30,9 @@ STAGES = {
     ),
 }
 FIGURES = {
-    "prompt": ("To prompt, s", ".2f"),
-    "first": ("To first request, s", ".2f"),
+    "prompt": ("To prompt, s", ".3f"),
+    "editor": ("To line editor, s", ".3f"),
+    "first": ("To first request, s", ".3f"),
     "step": ("ms a step, 1-50", ".1f"),
     "late": ("ms a step, 181-200", ".1f"),
     "memory": ("Peak MB, 50 steps", ".0f"),

@@ -21,7 +21,7 @@ sys.path.append(str(HERE.parents[1] / "tests/support"))
 from loopback import Http
 from script import Call
 from server import ScriptedModel
-from terminal import Terminal
+from terminal import EDITOR_READY, Terminal
 from traces import TraceSink
 
 PATH = f"{ROOT}/node/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -116,7 +116,7 @@ def time_turn(peer, env, base, steps, model, sink):
 
 
 def time_prompt(peer, env, base):
-    """Seconds from launch until the prompt is drawn and letters typed at it show on the screen."""
+    """Seconds until the prompt is drawn and letters typed at it show; and until it is a line editor that shows them."""
     start = time.monotonic()
     terminal = Terminal(peer.command, env, str(base / "work"), columns=120, rows=40)
     with contextlib.suppress(AssertionError):
@@ -125,7 +125,10 @@ def time_prompt(peer, env, base):
             terminal.send(TYPED)
             with contextlib.suppress(AssertionError):
                 terminal.wait_for(TYPED, timeout=0.25)
-                return {"prompt": time.monotonic() - start}
+                typing = time.monotonic() - start
+                if peer.has_early_prompt:
+                    terminal.wait_until(lambda: TYPED.encode() in terminal.raw.partition(EDITOR_READY)[2])
+                return {"prompt": typing, "editor": time.monotonic() - start}
     return {"invalid": f"no prompt that takes typing\n{terminal.text}"}
 
 
