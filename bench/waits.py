@@ -83,11 +83,7 @@ class Repl(Terminal):
         return time.monotonic()
 
     def loaded(self):
-        """Wait until the program has finished loading behind the prompt, as it does while a person types."""
-        time.sleep(0.3)
-        used = None
-        while used != (used := cpu_ticks(self.pid)):
-            time.sleep(0.2)
+        wait_until_idle(self.pid)
         return self
 
     def press(self, keys):
@@ -99,18 +95,21 @@ class Repl(Terminal):
         """Type a task for which the model takes these steps. Returns the time of Enter."""
         self.server.script = steps
         self.server.requests.clear()
-        self.press("Go on ~")
-        self.see("~")
+        return self.type_line("Go on ~")
+
+    def type_line(self, line):
+        """Returns the time of Enter."""
+        self.press(line)
+        self.see(line[-1])
         time.sleep(0.1)  # Enter hard behind other keys is part of a paste
         return self.press(ENTER)
 
     def turn(self, *steps):
         """The waits of a turn: from Enter to the request, for each step, and from the last reply to the prompt."""
         pressed = self.enter(*steps, "Done.")
-        ended, requests = self.see(SUMMARY, PROMPT), self.server.requests
-        assert len(requests) == len(steps) + 1 and "×" not in self.text, self.text
-        starts = [pressed, *(request.replied for request in requests)]
-        return [end - start for start, end in zip(starts, [*(r.received for r in requests), ended], strict=True)]
+        ended = self.see(SUMMARY, PROMPT)
+        assert len(self.server.requests) == len(steps) + 1 and "×" not in self.text, self.text
+        return waits_between(pressed, self.server.requests, ended)
 
     def leave(self):
         pressed = self.press(CTRL_D)
@@ -120,6 +119,29 @@ class Repl(Terminal):
 
 def cpu_ticks(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+
+
+def wait_until_idle(pid):
+    """Until the program has finished loading behind the prompt, as it does while a person types."""
+    time.sleep(0.3)
+    used = None
+    while used != (used := cpu_ticks(pid)):
+        time.sleep(0.2)
+
+
+def waits_between(began, requests, ended):
+    """The parts of a turn in which the model was not at work."""
+    starts = [began, *(request.replied for request in requests)]
+    ends = [*(request.received for request in requests), ended]
+    return [end - start for start, end in zip(starts, ends, strict=True)]
+
+
+def commit_files(onefold):
+    """Make the workdir a repository that has been at rest."""
+    time.sleep(2)  # a file younger than this is read again by the next snapshot
+    onefold.git("init", "-q")
+    onefold.git("-c", "core.bigFileThreshold=1", "add", ".")  # into one pack, which is quicker than a file for each
+    onefold.git("-c", "gc.auto=0", "commit", "-q", "-m", "Start")
 
 
 def to_request(onefold, *args):
@@ -188,14 +210,15 @@ def repetitive(onefold, scale, runs):
             yield f"`replace_all` and its diff, {kind}", sizes, repl.turn(bash("true"), replace_all)[2]
 
 
-def tree(onefold, scale, runs):
-    sizes, count = "5,000 / 50,000 files", 5000 * scale
+def make_repository(onefold, count):
     for n in range(count):
         onefold.write(f"package_{n // 1000}/part_{n // 20}/module_{n}.py", f"value_{n} = {n}\n" * 100)
-    time.sleep(2)  # a file younger than this is read again by the next snapshot
-    onefold.git("init", "-q")
-    onefold.git("-c", "core.bigFileThreshold=1", "add", ".")  # into one pack, which is quicker than a file for each
-    onefold.git("-c", "gc.auto=0", "commit", "-q", "-m", "Start")
+    commit_files(onefold)
+
+
+def tree(onefold, scale, runs):
+    sizes = "5,000 / 50,000 files"
+    make_repository(onefold, 5000 * scale)
     repl = Repl(onefold).loaded()
     yield "First snapshot in a folder, holding up the first tool", sizes, repl.turn(bash("touch first"))[1]
     for run in range(runs):
@@ -255,16 +278,28 @@ def stop(onefold, scale, runs):
 GROUPS = {group.__name__: group for group in (start, conversation, edit, repetitive, tree, reply, page, stop)}
 
 
-def measure(group, program, scale, runs):
-    """A group's figures, from new folders and servers."""
+@contextlib.contextmanager
+def fresh(program):
+    """The program with new folders and servers."""
     with ScriptedModel(strict=False) as server, TraceSink() as sink, contextlib.redirect_stdout(None):
         onefold = Onefold(program, scratch_folder(), server)
         onefold.env |= sink.env
         try:
-            yield from group(onefold, scale, runs)
+            yield onefold
         finally:
             onefold.close()
             remove(onefold.base)
+
+
+def measure(group, program, scale, runs):
+    with fresh(program) as onefold:
+        yield from group(onefold, scale, runs)
+
+
+def in_milliseconds(samples):
+    """The median of these seconds."""
+    middle = median(samples) * 1000
+    return f"{middle:,.{int(middle < 10)}f}"
 
 
 def main():
@@ -283,9 +318,9 @@ def main():
         rows = defaultdict(lambda: {1: [], 10: []})
         for scale in (1,) if flags.usual else (1, 10):
             for wait, sizes, seconds in measure(GROUPS[name], program, scale, flags.runs):
-                rows[wait, sizes][scale].append(seconds * 1000)
+                rows[wait, sizes][scale].append(seconds)
         for labels, samples in rows.items():
-            figures = (f"{median(times):,.{int(median(times) < 10)}f}" if times else "" for times in samples.values())
+            figures = (in_milliseconds(times) if times else "" for times in samples.values())
             print(f"| {' | '.join([*labels, *figures])} |", flush=True)
 
 
