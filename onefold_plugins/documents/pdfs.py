@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ RENDERED_SIDE = 1568  # most Claude models scale a longer side down to this
 STAMP_CHARACTERS = 100  # a scan may have this much text, such as the scanner's name
 SCAN_PIXELS = 500_000
 FIGURE_PIXELS = 40_000  # less is an icon or a logo
+PICTURE_HOLDERS = frozenset({raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_FORM})
 LOCKED = {
     raw.FPDF_ERR_PASSWORD: "needs a password",
     raw.FPDF_ERR_SECURITY: "is encrypted in a way that cannot be read",
@@ -94,8 +96,17 @@ def text_of(page: pypdfium2.PdfPage) -> str:
     return str(page.get_textpage().get_text_bounded()).translate(CLEANED)
 
 
+def may_hold_pictures(page: pypdfium2.PdfPage) -> bool:
+    """A page may have an object for each word, and get_objects is slow to wrap them all."""
+    indexes = range(raw.FPDFPage_CountObjects(page))
+    objects = map(raw.FPDFPage_GetObject, itertools.repeat(page.raw), indexes)
+    return not PICTURE_HOLDERS.isdisjoint(map(raw.FPDFPageObj_GetType, objects))
+
+
 def largest_picture(page: pypdfium2.PdfPage) -> int:
     """In pixels."""
+    if not may_hold_pictures(page):
+        return 0
     sizes = (image.get_px_size() for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
     return max((width * height for width, height in sizes), default=0)
 

@@ -4,7 +4,7 @@ import io
 import re
 
 from harness import KEY
-from pdfs import lines, pdf
+from pdfs import FONTS, lines, pdf
 from PIL import Image
 from script import call
 from test_documents_images import is_near, read, sent
@@ -78,6 +78,15 @@ def test_a_picture_among_text_is_named(onefold, server):
     onefold.write("a.pdf", pdf(picture + lines("See the figure")))
     [result] = onefold.results(read("a.pdf"))
     assert result.endswith("[page 1: has a picture]\nSee the figure") and sent(server) == []
+
+
+def test_a_picture_inside_a_form_is_named(onefold):
+    picture = f"200 0 0 200 0 0 cm BI /W 400 /H 400 /BPC 1 /CS /G ID {'U' * 20_000} EI"
+    form = f"<< /Subtype /Form /BBox [0 0 200 200] /Length {len(picture)} >>\nstream\n{picture}\nendstream"
+    resources = f"/Resources << {FONTS} /XObject << /Figure 3 0 R >> >>"
+    onefold.write("a.pdf", pdf(f"/Figure Do {lines('See the figure')}", page=resources, more=[form]))
+    [result] = onefold.results(read("a.pdf"))
+    assert result.endswith("[page 1: has a picture]\nSee the figure")
 
 
 def test_a_secret_is_masked_and_its_page_is_not_pictured(onefold, server):
