@@ -53,6 +53,7 @@ class Edits:
         self.saving: Change | None = None
         self.due: dict[Path, Change] = {}
         self.broken: dict[Path, Change] = {}  # kept, so that the repair is compared with the last sound text
+        self.latest: dict[Installed, tuple[int, list[Finding]]] = {}  # with the hash of the text that had them
 
     def checkers(self, context: Context, change: Change) -> list[Installed]:
         return checkers_for(context, self.runner, change.path, kind_of(change.path, change.after))
@@ -84,12 +85,25 @@ class Edits:
         message = one_line(context.mask(fault.message), 200)
         return f"Warning: {context.name_of(change.path)} now has a syntax error at line {fault.line}: {message}"
 
+    def were_all_there(self, change: Change, installed: Installed, new: list[Finding]) -> bool:
+        """By the check after the previous edit, which spares a run. Settings may have changed, so it accuses none."""
+        checked, old = self.latest.get(installed, (None, []))
+        if checked != hash(change.before):
+            return False
+        if not written_lines(change.before, change.after).isdisjoint(finding.line for finding in new):
+            return False
+        return not added_findings(old, new, change.path, change.before, change.after)
+
     def new_findings(self, context: Context, change: Change, installed: Installed) -> list[Finding]:
         new = installed.findings(context, self.runner, change.after, must_work=True)
         if not new:
             return []
         old = change.old_findings.get(installed)
         if installed.takes_text:
+            is_nothing_new = self.were_all_there(change, installed, new)
+            self.latest[installed] = hash(change.after), new
+            if is_nothing_new:
+                return []
             old = installed.findings(context, self.runner, change.before, must_work=False) if change.before else []
         added = added_findings(old or [], new, change.path, change.before, change.after)
         if old is None or any(re.search(installed.checker.fatal, finding.message) for finding in old):

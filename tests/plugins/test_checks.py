@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sandboxes import each_sandbox, linux_only, running, use
-from script import edit, write
+from script import bash, edit, write
 
 pytestmark = linux_only
 
@@ -57,6 +57,29 @@ def test_a_second_finding_like_an_old_one_is_placed_on_the_new_line(onefold):
     reworded, added = onefold.results(edit("a.py", "b =", "c ="), edit("a.py", "a = 1", "a = 1\nd = a == None"))
     assert reworded == "Edited a.py."
     assert [line[:14] for line in added.splitlines()[2:]] == ["a.py:2: E711 C"]
+
+
+def test_the_text_that_was_last_checked_is_not_checked_again(onefold):
+    with_ruff(onefold)
+    script_as(onefold, ".venv/bin/ruff", f'echo run >> runs; exec {installed(onefold, "ruff")} "$@"')
+    onefold.write("a.py", "import os\na = 1\n")
+    assert onefold.results(*(edit("a.py", f"a = {n}", f"a = {n + 1}") for n in (1, 2, 3))) == ["Edited a.py."] * 3
+    assert onefold.read("runs").count("run") == 4
+
+
+def test_settings_that_change_between_edits_neither_add_nor_hide_findings(onefold):
+    with_ruff(onefold)
+    onefold.write("ruff.toml", 'line-length = 20\nlint.select = ["E501"]\n')
+    onefold.write("a.py", f"import os\na = 1\nb = {'1' * 30}\n")
+    _, _, stricter, _, looser = onefold.results(
+        edit("a.py", "a = 1", "a = 2"),
+        bash("""sed -i 's/"E501"/&, "F"/' ruff.toml"""),
+        edit("a.py", "a = 2", "a = 3"),
+        bash("sed -i s/20/40/ ruff.toml"),
+        edit("a.py", "a = 3", f"a = {'4' * 50}"),
+    )
+    assert stricter == "Edited a.py."
+    assert "a.py:2: E501" in looser
 
 
 def test_an_import_before_its_use_is_no_alarm(onefold):
