@@ -7,7 +7,7 @@ from features.interfaces import Interface
 from harness import Onefold
 from script import bash
 
-SIZES = (0, 10_000, 100_000)
+SIZES = (0, 5000, 50_000)
 UNIT = "cached files"
 PLACES = (
     ".cache/pip/http-v2",

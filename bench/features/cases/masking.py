@@ -42,14 +42,14 @@ def prepare(onefold: Onefold, size: int) -> None:
 
 def measure(onefold: Onefold, interface: type[Interface], runs: int) -> Samples:
     last_line = (onefold.work / "server.log").read_bytes().count(b"\n")
-    steps = {
-        "a command's output": bash("cat server.log"),
-        "`read_file`, the first page": read("server.log"),
-        "`read_file`, the last page": read("server.log", offset=last_line - 200),
-        "a plug-in's result": call("whole_log", name="server.log"),
-    }
+    steps = []
+    for run in range(runs):  # each differs a little, so as not to be taken for a loop
+        steps.append(("a command's output", bash(f"cat server.log # {run}")))
+        steps.append(("`read_file`, the first page", read("server.log", limit=2000 - run)))
+        steps.append(("`read_file`, the last page", read("server.log", offset=last_line - 200 - run)))
+    steps.append(("a plug-in's result, one sample", call("whole_log", name="server.log")))  # it takes seconds
+    titles, calls = zip(*steps, strict=True)
     with interface(onefold) as program:
-        for _ in range(runs):
-            turn = program.turn(bash("true"), *steps.values())  # the first waits for the snapshot
-            assert all("[hidden:" in result and SECRET not in result for result in turn.results[1:])
-            yield from zip((f"Masking {what}" for what in steps), turn.steps[1:], strict=True)
+        turn = program.turn(bash("true"), *calls)  # the first waits for the snapshot
+    assert all("[hidden:" in result and SECRET not in result for result in turn.results[1:]), turn.results
+    yield from zip((f"Masking {title}" for title in titles), turn.steps[1:], strict=True)
