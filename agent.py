@@ -137,6 +137,7 @@ lazy import opentelemetry.context
 lazy import opentelemetry.trace
 lazy import platformdirs
 lazy import pydantic
+lazy import pydantic_core
 lazy import tree_sitter
 lazy import tree_sitter_bash
 lazy import xllamacpp
@@ -656,6 +657,7 @@ SECRET_ASSIGNMENT = compiled_later(  # spelled out, as a pattern that ignores ca
     rf"(?:pass|Pass|PASS|pw|Pw|PW|secret|Secret|SECRET|token|Token|TOKEN|key|Key|KEY|auth|Auth|AUTH|_pat|_PAT)"
     rf"(?P<rest>\w{{0,16}}+){ASSIGNED}"
 )
+NOT_IN_A_NAME = compiled_later(r"[^\w.-]")
 NAMES_A_SECRET = compiled_later(r"Key|Token|Secret|Password|_key|_token|[,;]$")  # as a bare value in code does
 ENV_LINE_START = compiled_later(  # what grep, cat -n, a diff or a list may put first, and then what the file itself may
     r"(\S+[:-](\d+[:-])?)?[\s\d]*([+<>-]\s*)?(#+\s*)?(export |declare -x |set |ENV |//\S+/:)?"
@@ -699,6 +701,7 @@ def is_plain(value: str) -> bool:
     return all(map(PLAIN_PART.fullmatch, parts_of(value))) and not re.search(r"[!#&*+=?^~]", value)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_certain(name: str) -> bool:
     return bool(PASSWORD_NAME.search(name) or TOKEN_NAME.search(name))
 
@@ -720,12 +723,19 @@ def is_secret_setting(name: str, value: str) -> bool:
     return bool(TOKEN_NAME.search(name) and not value.isdecimal()) or is_distinctive(name, value)
 
 
+def name_at_end(text: str) -> str:
+    """Read backwards, which is quicker than cutting all of it into words."""
+    return NOT_IN_A_NAME.split(text[::-1], maxsplit=1)[0][::-1].lstrip("-")
+
+
 def gives_secret_away(match: re.Match[str], line_start: str, name: str, value: str) -> bool:
     """In code only a random value counts. In a line of an env-like file, any value of a secret's name does."""
+    certain = is_certain(name)
+    if not (certain or name.isupper()):
+        return False
     if len(value) < 3 or STAND_IN.search(value) or not is_secret_setting(name, value):
         return False
     ends_line = LINE_END.match(match.string, match.end("value"))
-    certain = is_certain(name)
     if match["sign"] == "=" and ends_line and ENV_LINE_START.fullmatch(line_start):
         if name.isupper():
             return certain or not re.fullmatch(r"0x[\da-fA-F]+", value)
@@ -758,8 +768,15 @@ def lines_of_key(text: str, start: int, end: int, is_closed: bool) -> Found:
     yield from ((*line.span(1), "PRIVATE_KEY") for line in secret)
 
 
+@functools.cache
+def token_starts() -> dict[str, str]:
+    """The fixed text that each format starts with."""
+    return {name: re.split(r"[^\w-]", pattern)[0] for name, pattern in TOKEN_FORMATS.items()}
+
+
 def formatted_tokens(text: str) -> Found:
-    for name, pattern in TOKEN_FORMATS.items():
+    for name in (name for name, start in token_starts().items() if start in text):
+        pattern = TOKEN_FORMATS[name]
         for match in re.finditer(pattern, text, re.ASCII):
             before = text[max(match.start() - 2, 0) : match.start()]
             opens_diff_line = re.fullmatch(r"\n?\+", before)
@@ -824,7 +841,7 @@ class Secrets:
     def assigned_secrets(self, text: str) -> Found:
         for match in SECRET_ASSIGNMENT.finditer(text):
             line_start = text[max(match.start() - 300, 0) : match.end("rest")].rpartition("\n")[2]
-            name = re.split(r"[^\w.-]", line_start[-100:])[-1].lstrip("-")
+            name = name_at_end(line_start[-100:])
             value = match["value"].strip("\"'")
             start = match.end() + (match["value"][0] in "\"'")
             known = list(self.lines.get((name, match["sign"]), ()))
@@ -1749,7 +1766,7 @@ def with_own_ids(messages: list[Message], form: str) -> Iterator[Message]:
     ids: dict[str, str] = {}
     numbers = itertools.count()
     for message in messages:
-        if isinstance(message, Reply):
+        if isinstance(message, Reply) and (form or message.native or ids):
             calls = message.calls
             ids = {call.id: form.format(name=call.name, number=next(numbers)) for call in calls if form}
             ids |= message.native.get("ids", {})
@@ -1794,7 +1811,8 @@ def with_calls(items: list[Json], kind: str, calls: list[Json]) -> list[Json]:
 
 
 def messages_blocks(message: Message) -> list[Json]:
-    blocks: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
+    is_blank = not message.text or message.text.isspace()
+    blocks: list[Json] = [] if is_blank else [{"type": "text", "text": message.text}]
     if isinstance(message, Reply):
         calls = [
             {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in message.calls
@@ -2383,7 +2401,10 @@ class Endpoint:
 
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         """Raw events, because the SDKs' helpers hide a reply that was cut short."""
-        content = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace")
+        try:
+            content = pydantic_core.to_json(body)  # several times quicker than json, on a long history
+        except ValueError:  # a lone surrogate
+            content = pydantic_core.to_json(sendable(body))
 
         def post(root: str) -> Any:
             events = self.client.post(
@@ -3385,7 +3406,7 @@ class PosixShell:
 
         deadline = time.monotonic() + 0.5
         while any(map(is_a_fork, self.processes())) and time.monotonic() < deadline:
-            time.sleep(0.001)
+            time.sleep(0.0001)
 
     def aside(self, command: str) -> Future[int]:
         """Run a brief command of ours in there, beside any other, and drop its output."""
@@ -3910,6 +3931,9 @@ class LargeFiles:
     @contextlib.contextmanager
     def guarding(self) -> Iterator[Callable[[], None]]:
         """Gives a function to call often, which copies what is about to be written."""
+        if not (self.live or os.path.exists(self.folder)):
+            yield lambda: None
+            return
         exposed = self.exposed()
         largest = largest_kept(map(size_in, exposed.keys() | self.live.keys()))
         leases: dict[str, int] = {}
@@ -4565,6 +4589,11 @@ LFS_HOOK = (  # which git-lfs puts in place by itself
 )
 
 
+@functools.lru_cache(maxsize=256)
+def controls_in(folder: Path) -> tuple[Path, ...]:
+    return tuple(folder / name for name in GIT_CONTROLS)
+
+
 def common_folder(folder: Path) -> Path:
     """Where a linked worktree's git folder has its history and settings."""
     with contextlib.suppress(OSError):
@@ -4835,7 +4864,8 @@ class SafetyCopy:
         self.enforced: Collection[Path] = ()
 
     def is_exposed(self, path: Path) -> bool:
-        return any(map(path.is_relative_to, self.writable)) and path not in self.enforced
+        is_writable = f"{path}/".startswith(tuple(os.path.join(root, "") for root in self.writable))
+        return is_writable and path not in self.enforced
 
     def git_folders(self) -> list[Path]:
         own = [git_folder(entry.parent).resolve() for entry in self.entries]
@@ -4846,7 +4876,7 @@ class SafetyCopy:
         return survey(itertools.filterfalse(is_venv, self.paths))
 
     def survey_controls(self) -> dict[str, int]:
-        paths = [folder / name for folder in self.git_folders() for name in GIT_CONTROLS]
+        paths = [*controls_in(folder) for folder in self.git_folders()]
         paths += [path.resolve() for path in paths if path.name == "hooks" and path.is_symlink()]
         paths += [entry for entry in self.entries if entry.is_symlink() or entry.is_file()]
         return survey(filter(self.is_exposed, [*paths, *self.named]))
@@ -11364,6 +11394,19 @@ AGREEING = (
 ACCEPTANCE = rf"(?i)(?:please )?(?:(?:{AGREEING})(?:[\s,.!，。！]|please|thanks|and\b|谢谢)*+)+"
 
 
+def load_ahead(agent: Agent) -> None:
+    """What a first turn needs, wherever it is shown."""
+    if model := agent.model:
+        model.endpoint.load()
+        model.listed(Usage())
+    importlib.import_module("sqlite3")
+    for handler in list(agent.plug_ins.tools.values()):
+        with contextlib.suppress(Exception):  # reported when the conversation starts
+            if handler.parameters is not handler.schema:
+                handler.validator.model_rebuild()
+    bash_language()
+
+
 class Repl:
     """Reads lines, and runs each as a task or as one of COMMANDS."""
 
@@ -11404,15 +11447,10 @@ class Repl:
         if model := self.agent.model:
             model.endpoint.load()
             in_background(model.endpoint.list_models)  # only to get the handshakes and the SDK's first request over
-            model.listed(Usage())
         self.terminal.live_lines()
         self.terminal.markdown.inline("*")
-        for name in ("rich.live", "sqlite3"):
-            importlib.import_module(name)
-        for handler in list(self.agent.plug_ins.tools.values()):
-            with contextlib.suppress(Exception):  # reported when the conversation starts
-                handler.specification  # noqa: B018
-        bash_language()
+        importlib.import_module("rich.live")
+        load_ahead(self.agent)
         self.tracer.preload()
         gc.freeze()
         self.workspace.turn.scan_ahead()
@@ -12052,6 +12090,8 @@ class Session:
         self.tracer = tracer_for(agent, self.hear)
         self.labels: Json = agent.trace.labels
         self.is_prepared = False
+        self.is_closed = False
+        self.scanning = threading.Lock()  # that starts a sandbox, which must not outlive the session
         agent.workspace.approvals.ask = ask and (lambda asked: ask(Question(*sendable(asked, inert))))
         try:
             self.events = agent.open(find_log(settings, name)) if name else []
@@ -12106,6 +12146,14 @@ class Session:
                 agent.emit(Notice(greeting(agent.context)))
         agent.model = agent.model or starting_model(agent, interactive=False)
 
+    def warm_up(self) -> None:
+        """On any thread, after `prepare`: do now what would hold up the first turn."""
+        load_ahead(self.agent)
+        self.tracer.preload()
+        with self.scanning:
+            if not self.is_closed:
+                self.agent.workspace.turn.scan_ahead()
+
     def turn(self, text: str, attached: Iterable[UserMessage] = (), passed_on: bool = False) -> Json:
         self.prepare()
         if passed_on:
@@ -12149,6 +12197,8 @@ class Session:
             return bool(self.agent.model and compact(self.agent, self.agent.model, wishes))
 
     def close(self) -> None:
+        with self.scanning:
+            self.is_closed = True
         if not self.agent.parent:
             self.tracer.flush(TRACE_EXIT_SECONDS)
         self.agent.close()
@@ -12189,6 +12239,9 @@ def run_task(agent: Agent, frontend: Frontend, task: str) -> int:
         is_about_a_route = rest and not close_matches(name, known, cutoff=0.75)  # as in `/login is slow`
         if not (is_about_a_route or (task := agent.expand(task))):
             return 0
+    thinking = threading.Timer(0.5, lambda: in_background(lambda: load_ahead(agent)))  # by then the request is out
+    thinking.daemon = True
+    thinking.start()
     ended = frontend.person.turn(task) if frontend.person else run_turn(agent, task)
     is_shown_already = agent.settings.flags.json or frontend.screen is sys.stdout
     if ended.answer and not is_shown_already:

@@ -24,6 +24,7 @@ from onefold_plugins.acp.prompts import Block, Prompt
 from onefold_plugins.acp.view import Editor, View
 
 MODEL_LIST_SECONDS = 3  # a slower list follows as an update
+WARM_UP_SECONDS = 0.15  # the response comes first, and so does a prompt that was waiting for it
 STOPPING_SECONDS = 5  # for a cancelled turn to end
 
 
@@ -54,6 +55,13 @@ class Chat:
             self.preparing.result()
         with contextlib.suppress(TimeoutError):
             in_background(self.list_models).exception(MODEL_LIST_SECONDS)
+        if self.preparing.done():
+            in_background(self.warm_up)
+
+    def warm_up(self) -> None:
+        """While the person types."""
+        if not self.may_ask.wait(WARM_UP_SECONDS):
+            self.session.warm_up()
 
     def prepare(self, servers: Json) -> None:
         self.session.prepare()

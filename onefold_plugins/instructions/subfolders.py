@@ -58,7 +58,7 @@ def why_not(folder: Path, chain: list[Path]) -> str:
 
 def folders_with_instructions(context: Context, paths: list[Path]) -> Iterator[Path]:
     """On the way to each path, outermost first."""
-    loaded = project_folders(context)
+    loaded = project_folders(context) if paths else []
     reasons = context.state(Loaded).reasons
     visited = set()
     for path in paths:

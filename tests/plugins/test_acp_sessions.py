@@ -330,3 +330,14 @@ def test_acpx_drives_a_turn_a_refusal_and_a_choice_of_model(onefold, server):
     server.script = [bash("touch unwanted", access="outside"), "It was refused."]
     refused = acpx("--deny-all", "exec", "Try it")
     assert "It was refused." in refused.stdout and not (onefold.work / "unwanted").exists()
+
+
+def test_a_session_gets_ready_before_its_first_prompt_and_undo_keeps_what_was_saved_since(onefold, server):
+    onefold.write("a.txt", "old\n")
+    editor = Editor(onefold)
+    session = editor.new_session()
+    wait_until(lambda: list(onefold.data.glob("snapshots/*.sqlite")))
+    onefold.write("a.txt", "the person's\n")
+    server.script = [edit("a.txt", "person", "model")]
+    assert session.prompt("Go") == session.prompt("/undo") == "end_turn"
+    assert "Restored a.txt" in session.text and onefold.read("a.txt") == "the person's\n"
