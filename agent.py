@@ -11196,34 +11196,59 @@ def is_command(context: Context, line: str) -> bool:
 # --- The prompt and its commands
 
 
-@contextlib.contextmanager
-def early_prompt(stream: TextIO, label: str) -> Iterator[Callable[[], None]]:
-    """Take typing while the line editor loads. The terminal itself shows the keys, and keeps them for the editor.
+def arrow_for(stream: TextIO) -> str:
+    return " ❯ " if "utf" in stream.encoding.lower() else " > "
 
-    Gives the function that erases this prompt. From then on, keys pressed between two prompts are kept but not shown.
-    """
-    if sys.platform == "win32" or os.environ.get("TERM", "dumb") == "dumb":
-        yield lambda: None
-        return
-    usual = termios.tcgetattr(sys.stdin)
-    keeping = termios.tcgetattr(sys.stdin)
-    keeping[0] &= ~termios.ICRNL  # Enter, Backspace and Ctrl-C must reach the editor as they are
-    keeping[3] &= ~(termios.ICANON | termios.ISIG)
-    for key in (termios.VSUSP, termios.VQUIT):  # either would hand the terminal to the shell in this mode
-        keeping[6][key] = os.fpathconf(sys.stdin.fileno(), "PC_VDISABLE")
 
-    def erase() -> None:
-        keeping[3] = keeping[3] & ~termios.ECHO | termios.ISIG  # Ctrl-C must be able to stop a slow command
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, keeping)
-        print("\r\x1b[A\x1b[J", end="", file=stream, flush=True)  # back to where it began
+class EarlyPrompt:
+    """Takes typing while the rest loads. The terminal itself shows the keys, and keeps them for the line editor."""
 
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, keeping)
-    print(f"\n{label}", end="", file=stream, flush=True)
-    try:
-        yield erase
-    finally:
-        with contextlib.suppress(termios.error):  # the terminal was closed
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self.cleanup = cleanup
+        self.usual: Any = None  # the terminal's modes as we found them
+        self.shown: tuple[TextIO, int] | None = None  # where, and how many lines it has ended
+
+    def set_modes(self, echo: bool, signals: bool) -> None:
+        assert sys.platform != "win32"
+        modes = termios.tcgetattr(sys.stdin)
+        if not self.usual:
+            self.usual = termios.tcgetattr(sys.stdin)
+            self.cleanup.callback(self.restore)
+        modes[0] &= ~termios.ICRNL  # Enter and Backspace must reach the editor as they are
+        modes[3] &= ~(termios.ICANON | termios.ISIG | termios.ECHO)
+        modes[3] |= termios.ECHO * echo | termios.ISIG * signals
+        for key in (termios.VSUSP, termios.VQUIT):  # either would hand the terminal to the shell in this mode
+            modes[6][key] = os.fpathconf(sys.stdin.fileno(), "PC_VDISABLE")
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+
+    def restore(self) -> None:
+        if sys.platform != "win32" and self.usual:
+            with contextlib.suppress(termios.error):  # the terminal was closed
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, self.usual)
+
+    def show(self, stream: TextIO, text: str, is_starting: bool) -> None:
+        """Ctrl-C ends a start that hangs. After that it is a key, for the editor."""
+        if sys.platform == "win32" or os.environ.get("TERM", "dumb") == "dumb":
+            return
+        self.set_modes(echo=True, signals=is_starting)
+        if not self.shown:
+            print(text, end="", file=stream, flush=True)
+            self.shown = stream, text.count("\n")
+            for output in (sys.stdout, sys.stderr):  # whatever has something to say takes its place
+                vars(output)["write"] = functools.partial(self.write_instead, output)
+
+    def write_instead(self, output: TextIO, text: str) -> int:
+        self.erase()
+        return output.write(text)
+
+    def erase(self) -> None:
+        """From now on, keys pressed between two prompts are kept but not shown."""
+        shown, self.shown = self.shown, None
+        for output in (sys.__stdout__, sys.__stderr__):
+            vars(output).pop("write", None)
+        if shown:
+            self.set_modes(echo=False, signals=True)  # Ctrl-C must be able to stop a slow command
+            print(f"\r\x1b[{shown[1]}A\x1b[J", end="", file=shown[0], flush=True)
 
 
 class Prompt:
@@ -11410,8 +11435,9 @@ def load_ahead(agent: Agent) -> None:
 class Repl:
     """Reads lines, and runs each as a task or as one of COMMANDS."""
 
-    def __init__(self, person: Interaction, tracer: Tracer) -> None:
+    def __init__(self, person: Interaction, tracer: Tracer, early: EarlyPrompt) -> None:
         self.person = person
+        self.early = early
         self.tracer = tracer
         self.agent = person.agent
         self.settings = person.agent.settings
@@ -11419,7 +11445,6 @@ class Repl:
         self.terminal = person.terminal
         self.keyboard = person.keyboard
         self.models: dict[str, str] = {}  # listed once, so that their numbers stay
-        self.modes = None if sys.platform == "win32" else termios.tcgetattr(sys.stdin)  # as we found them
         self.planning: Turn | None = None  # the turn that proposed a plan
         self.commands = dict(COMMANDS)
         for name, added in self.agent.plug_ins.commands.items():
@@ -11431,9 +11456,9 @@ class Repl:
         self.terminal.show([(style, text)])
 
     def suspend(self) -> None:
-        if sys.platform != "win32" and self.modes:
+        if sys.platform != "win32":
             ours = termios.tcgetattr(sys.stdin)
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, self.modes)
+            self.early.restore()
             os.kill(0, signal.SIGTSTP)
             termios.tcsetattr(sys.stdin, termios.TCSANOW, ours)
 
@@ -11467,31 +11492,38 @@ class Repl:
 
     def label(self) -> list[Line]:
         name = inert(self.agent.model.id) if self.agent.model else "no model"
-        arrow = " ❯ " if "utf" in self.terminal.stream.encoding.lower() else " > "
+        arrow = arrow_for(self.terminal.stream)
         return [("ansicyan", name), ("ansiyellow", " (plan)" if self.workspace.read_only else ""), ("bold", arrow)]
 
     def start(self, greeting: str, events: list[Event]) -> int:
-        write_line(self.terminal.stream, inert(f"{greeting} · /help"))
+        def greet() -> None:
+            write_line(self.terminal.stream, inert(f"{greeting} · /help"))
+
+        is_greeting_owed = bool(self.early.shown)  # it takes the early prompt's place when the editor does
+        if not is_greeting_owed:
+            greet()
         if events:
             self.show_resumed(events)
         signal.signal(signal.SIGINT, lambda *_: None)  # the prompt reads Ctrl-C as a key
-        with early_prompt(self.terminal.stream, "".join(text for _, text in self.label())) as erase:
-            prompt = Prompt(self)
-            if self.agent.model:  # the editor runs these once, just before it first draws
-                prompt.session.app.pre_run_callables += [erase, lambda: in_background(self.warm_up)]
-            else:
-                erase()
-                self.attempt("/model")
-                in_background(self.warm_up)
-            while True:
-                try:
-                    if (line := self.read(prompt)) in ("exit", "q", "quit", "/exit", "/quit"):
-                        return 0
-                    self.attempt(line)
-                except KeyboardInterrupt:
-                    self.say("To leave, type exit or press Ctrl-D.", "dim")
-                except EOFError:
+        self.early.show(self.terminal.stream, "\n" + "".join(text for _, text in self.label()), is_starting=False)
+        prompt = Prompt(self)
+        first_things = [self.early.erase, *[greet] * is_greeting_owed]
+        if self.agent.model:  # the editor runs these once, just before it first draws
+            prompt.session.app.pre_run_callables += [*first_things, lambda: in_background(self.warm_up)]
+        else:
+            for step in first_things:
+                step()
+            self.attempt("/model")
+            in_background(self.warm_up)
+        while True:
+            try:
+                if (line := self.read(prompt)) in ("exit", "q", "quit", "/exit", "/quit"):
                     return 0
+                self.attempt(line)
+            except KeyboardInterrupt:
+                self.say("To leave, type exit or press Ctrl-D.", "dim")
+            except EOFError:
+                return 0
 
     def attempt(self, line: str) -> None:
         try:
@@ -12209,7 +12241,8 @@ class Session:
 class Frontend:
     """Where this run's output goes, and whether a person is there to answer."""
 
-    def __init__(self, agent: Agent, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, agent: Agent, cleanup: contextlib.ExitStack, early: EarlyPrompt) -> None:
+        self.early = early
         flags = agent.settings.flags
         secrets = agent.workspace.secrets
         self.screen = sys.stdout if is_terminal(sys.stdout) and not flags.json else sys.stderr
@@ -12271,22 +12304,35 @@ def run_agent(agent: Agent, frontend: Frontend) -> int:
     events = agent.open(conversation_to_resume(agent.settings))
     agent.model = starting_model(agent, interactive=bool(person))
     if person:
-        return Repl(person, frontend.tracer).start(greeting(agent.context), events)
+        return Repl(person, frontend.tracer, frontend.early).start(greeting(agent.context), events)
     return run_task(agent, frontend, task)
+
+
+def show_early_prompt(early: EarlyPrompt, settings: Settings) -> None:
+    """For a plain start in a terminal, with a model. Any other shows it once the plug-ins have started."""
+    flags = settings.flags
+    is_plain = not (flags.json or flags.tool or flags.doctor or flags.local or flags.latest)
+    if is_plain and flags.task is flags.resume is None and is_terminal(sys.stdin) and is_terminal(sys.stdout):
+        if name := flags.model or settings.get("MODEL_ID") or settings.recall("model"):
+            label = inert(one_line(name.rpartition("/")[2], 40)) + arrow_for(sys.stdout)
+            early.show(sys.stdout, f"Onefold {__version__}\n\n{label}", is_starting=True)
 
 
 def run(arguments: Sequence[str] | None, environment: Mapping[str, str], cleanup: contextlib.ExitStack) -> int:
     # Flags say where the plug-ins are, and plug-ins add flags. So they are read before and after.
-    flags, _ = flag_parser(SHARED).parse_known_args(arguments)
+    flags, unknown = flag_parser(SHARED).parse_known_args(arguments)
     settings = load_settings(flags, environment)
     adopt_road(settings)
     if flags.help or flags.replay:
         has_bundled = BUNDLED.is_dir() and not bundled_needs_trust(settings)
         load_shared(settings, BUNDLED if has_bundled else None, tell)
         return replay(replace(settings, flags=parse_flags(arguments)))
+    early = EarlyPrompt(cleanup)
+    if not unknown:
+        show_early_prompt(early, settings)
     agent = Agent(settings)
     cleanup.callback(agent.close)
-    frontend = Frontend(agent, cleanup)
+    frontend = Frontend(agent, cleanup, early)
     load_plug_ins(agent.context)
     agent.workspace.configure(replace(settings, flags=parse_flags(arguments, agent.plug_ins)))
     return run_agent(agent, frontend)
