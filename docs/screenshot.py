@@ -1,6 +1,6 @@
 """Makes docs/screenshot.svg from a run of agent.py in a pseudo-terminal: python docs/screenshot.py
 
-The model's replies are scripted below. The commands, the edit and the screen are real. Needs the test extra.
+The model's replies are scripted below. The edits, the check and the screen are real. Needs the test extra.
 """
 
 import itertools
@@ -13,10 +13,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/support")
 import pyte
 from harness import SOURCE, Onefold, install
 from isolation import isolate, remove, scratch_folder
-from script import Reply, bash, call
+from script import Reply, call
 from server import ScriptedModel
 
-COLUMNS, ROWS = 92, 33
+COLUMNS, ROWS = 92, 36
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 8.4, 19, 18
 BACKGROUND = "#16181d"
 COLOURS = {
@@ -28,19 +28,27 @@ COLOURS = {
     "cyan": "#56b6c2",
 }
 FILES = {
+    "AGENTS.md": "Keep functions short.\n",
     "stats.py": "def median(values):\n    values = sorted(values)\n    return values[len(values) // 2]\n",
-    "test_stats.py": "from stats import median\n\n\ndef test_even():\n    assert median([1, 2, 3, 4]) == 2.5\n",
+    "test_stats.py": (
+        "from stats import median\n\n\ndef test_even():\n    assert median([1, 2, 3, 4]) == 2.5\n\n\n"
+        "def test_odd():\n    assert median([1, 2, 9]) == 2\n"
+    ),
 }
-TASK = "The tests fail. Find out why and fix it."
-FIX = {
+CHECK = "pytest -q --tb=no"
+TASK = "median([1, 2, 3, 4]) should be 2.5. Fix stats.py."
+FIRST_TRY = {
     "old_text": "    return values[len(values) // 2]",
-    "new_text": "    middle = len(values) // 2\n    return (values[middle] + values[-middle - 1]) / 2",
+    "new_text": "    middle = len(values) // 2\n    return (values[middle - 1] + values[middle]) / 2",
 }
 SCRIPT = [
-    Reply("First, the failure.", [bash("pytest -q --tb=line"), call("read_file", path="stats.py")]),
-    Reply("With an even count it takes the upper middle value.", [call("edit_file", path="stats.py", **FIX)]),
-    bash("pytest -q"),
-    "**Fixed.** `median` now averages the two middle values, and the test passes.",
+    call("edit_file", path="stats.py", **FIRST_TRY),
+    "It now averages the two middle values.",
+    Reply(
+        "That broke lists of odd length.",
+        [call("edit_file", path="stats.py", old_text="[middle - 1]", new_text="[-middle - 1]")],
+    ),
+    "**Fixed.** `median` now handles both even and odd lengths.",
 ]
 
 
@@ -79,8 +87,9 @@ def main():
         try:
             for name, content in FILES.items():
                 onefold.write(name, content)
-            repl = onefold.repl(columns=COLUMNS, rows=ROWS)
-            assert "1 passed" in repl.ask(TASK)
+            repl = onefold.repl("--check", CHECK, columns=COLUMNS, rows=ROWS)
+            shown = repl.ask(TASK)
+            assert "1 failed" in shown and "Passed" in shown, shown
             repl.wait_for(r"❯\s+claude.* · context")
             assert not repl.screen.scrollback, "The run no longer fits: raise ROWS."
             with repl.changed:
