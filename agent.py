@@ -1175,6 +1175,14 @@ class Settings:
             if name.endswith("_BASE_URL") and prefix not in taken and self.get(f"{prefix}_API_KEY"):
                 yield Provider(prefix.lower(), "", local=prefix == "LOCAL")
 
+    def may_be_foreign(self, provider: Provider) -> bool:
+        """A key and an address that only the environment has may be any program's, so they give no default model."""
+        in_environment = (
+            self.sources_for(provider.names("API_KEY"), provider.names("BASE_URL"))[1].kind == "environment"
+        )
+        is_known = provider.name in (*MAKERS, "gateway") or self.get(f"{provider.prefix}_WIRE")
+        return in_environment and not is_known
+
     def wire_of(self, provider: Provider, url: str) -> str:
         usual = provider.wire
         if url and provider.name == "minimax" and "/anthropic" not in url:
@@ -2529,6 +2537,11 @@ class Model:
         listed = self.listed(usage)
         return float(listed.total_price) if listed else None
 
+    def check_price(self, settings: Settings) -> None:
+        if settings.flags.max_cost < math.inf and self.cost(Usage()) is None:
+            fix = f"set MODEL_PRICES={self.id}=INPUT/OUTPUT per million tokens"
+            raise UsageError(f"--max-cost needs a price for {self.id}: {fix}.")
+
     @functools.cached_property
     def listed_window(self) -> int:
         listed = None if self.provider.local else self.listed(Usage())
@@ -2963,7 +2976,6 @@ class Sandbox:
     writable: list[Path] = field(default_factory=list)
     readable: list[Path] = field(default_factory=list)  # though in a layer or an emptied folder
     moved: dict[Path, Path] = field(default_factory=dict)  # a real folder: where it is shown, read-only or in its layer
-    replaced: dict[Path, Path] = field(default_factory=dict)  # a real folder: the one that is shown in its place
     filters_hosts: bool = False
     on_start: list[Callable[[PosixShell], None]] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # when it has ended
@@ -3020,7 +3032,17 @@ def mounting_layers_first(sandbox: Sandbox, bwrap: str) -> list[str]:
     return [unshare, "--map-root-user", "--mount", *mounting, *bwrap_line, *as_oneself]
 
 
-def bubblewrap_mounts(sandbox: Sandbox, layers: Iterable[Mount]) -> list[Mount]:
+def outside_sockets(plan: Confinement, emptied: Sequence[Path]) -> set[Path]:
+    """Of services that listen elsewhere than in /run, as Docker's may in the home folder."""
+    with contextlib.suppress(OSError):
+        listed = re.findall(rb"(?m)^(?:\S+ +){7}(/.*)", Path("/proc/net/unix").read_bytes())
+        paths = {Path(os.path.realpath(os.fsdecode(name))) for name in set(listed)}
+        elsewhere = (Path("/tmp"), Path("/dev"), plan.scratch, *emptied, *plan.roots)
+        return {path for path in paths if not any(map(path.is_relative_to, elsewhere)) and path.is_socket()}
+    return set()
+
+
+def bubblewrap_mounts(sandbox: Sandbox, layers: Sequence[Mount]) -> list[Mount]:
     plan = sandbox.plan
     # A new /run and /tmp close the sockets of outside services.
     emptied = list(filter(os.path.isdir, (Path("/run"), *plan.hidden)))
@@ -3032,16 +3054,17 @@ def bubblewrap_mounts(sandbox: Sandbox, layers: Iterable[Mount]) -> list[Mount]:
     mounts += [("--ro-bind-try", path, path) for path in (*readable, *plan.shared, *sandbox.readable)]
     mounts += [("--bind", path, path) for path in (*plan.writable, *sandbox.writable)]
     mounts += [("--ro-bind-try", path, path) for path in plan.protected]
-    mounts += [("--ro-bind", real, place) for real, place in sandbox.moved.items() if real not in sandbox.layers]
     mounts += [("--tmpfs", path) for path in emptied]
+    mounts += [("--ro-bind", os.devnull, path) for path in outside_sockets(plan, emptied)]
     for path in filter(os.path.isfile, plan.hidden):
         mounts.append(("--ro-bind", plan.stand_ins.get(path, plan.scratch / "stand-in"), path))
-    mounts += [("--remount-ro", path) for path in emptied]
-    for real, other in sandbox.replaced.items():  # by links, so that all that hides or covers the other holds
-        mounts = [mount for mount in mounts if not Path(mount[-1]).is_relative_to(real)]
-        mounts += [("--tmpfs", real), *(("--symlink", path, real / path.name) for path in other.iterdir())]
-    # A folder before what is inside it.
-    return sorted(mounts, key=lambda mount: (mount[0] == "--remount-ro", len(Path(mount[-1]).parts)))
+    if sandbox.moved:  # what lay in those places is out of sight
+        mounts = [mount for mount in mounts if not any(map(Path(mount[-1]).is_relative_to, sandbox.moved.values()))]
+        emptied = [path for path in emptied if ("--tmpfs", path) in mounts]
+    mounts += [("--ro-bind", real, place) for real, place in sandbox.moved.items() if real not in sandbox.layers]
+    mounts += [layer for layer in layers if layer not in mounts]
+    mounts.sort(key=lambda mount: len(Path(mount[-1]).parts))  # a folder before what is inside it
+    return mounts + [("--remount-ro", path) for path in emptied]
 
 
 def bubblewrap(sandbox: Sandbox) -> Launch:
@@ -3055,7 +3078,7 @@ def bubblewrap(sandbox: Sandbox) -> Launch:
         line += [*("--cap-add", f"CAP_{name}") for name in ("CHOWN", "DAC_OVERRIDE", "FOWNER")]
     if not plan.network:
         line.append("--unshare-net")
-    mounts = bubblewrap_mounts(sandbox, layer_mounts(sandbox, natively))
+    mounts = bubblewrap_mounts(sandbox, list(layer_mounts(sandbox, natively)))
     return Launch([*line, *map(str, itertools.chain(*mounts)), "--chdir", str(plan.workdir)], [])
 
 
@@ -3442,6 +3465,8 @@ class PosixShell:
             self.process.stdin.close()
             wait_for(self.listening, 1)
             self.process.wait(1)
+            assert self.process.stdout
+            self.process.stdout.close()
         self.sandbox.cleanup.close()
 
 
@@ -3529,7 +3554,8 @@ type Shell = PosixShell | WindowsShell
 def self_test(shell: PosixShell) -> None:
     """Close the shell and raise, unless a write inside works and a write outside fails."""
     scratch = shell.plan.scratch
-    probes = inside, outside = scratch / "tmp" / "probe", scratch / "probe"
+    name = f"probe-{os.urandom(4).hex()}"  # helpers share the folder
+    probes = inside, outside = scratch / "tmp" / name, scratch / name
     writing = shell.aside("; ".join(f"echo > {shlex.quote(str(path))}" for path in probes))
     over: queue.SimpleQueue[object] = queue.SimpleQueue()
     writing.add_done_callback(over.put)
@@ -3999,6 +4025,7 @@ STORE_SCHEMA = """
     CREATE TABLE IF NOT EXISTS contents (digest TEXT PRIMARY KEY, data BLOB);
     CREATE TABLE IF NOT EXISTS folders (name BLOB PRIMARY KEY, entries TEXT);
     CREATE TABLE IF NOT EXISTS turns (id REAL PRIMARY KEY, record TEXT, began REAL, alive REAL, ended INTEGER);
+    CREATE TABLE IF NOT EXISTS found (at REAL, changes TEXT); -- by each scan, whoever made them
     CREATE TABLE IF NOT EXISTS earlier (turn REAL, name BLOB, entries TEXT, PRIMARY KEY (turn, name));
 """
 
@@ -4035,6 +4062,10 @@ class Store:
                     yield self.database
             except sqlite3.Error as error:
                 raise OSError(0, str(error), str(self.file)) from None
+
+    def close(self) -> None:
+        if database := vars(self).pop("database", None):
+            database.close()
 
     def add(self, data: bytes) -> str:
         digest = digest_of(data)
@@ -4152,7 +4183,6 @@ class Snapshots:
         self.suspects: set[str] = set()  # folders that may be a build's output
         self.outputs: dict[str, set[str]] = {}  # those that are, each with what git tracks inside it
         self.special: dict[str, list[str]] = {}  # by folder, names that may be protected or hold secrets
-        self.found: list[Json] = []  # each scan's changes, whoever made them
         self.too_many = False
         self.is_off = False
 
@@ -4166,8 +4196,11 @@ class Snapshots:
     def special_names(self) -> list[str]:
         return [folder + name for folder, names in list(self.special.items()) for name in names]
 
-    def scan(self, kind: Literal["start", "between", "command"], killed_turn: float | None = None) -> Json:
+    def scan(
+        self, kind: Literal["start", "between", "command"], killed_turn: float | None = None, as_of: float = 0
+    ) -> Json:
         """Bring the tree up to date, and return the changes. Only a command's are sure to be in the store."""
+        as_of = as_of or time.time()
         if self.too_many or self.is_off:
             return {}
         with self.store.transaction() as database:
@@ -4175,6 +4208,8 @@ class Snapshots:
                 if killed_turn is not None or not self.watcher:
                     self.load(killed_turn)
                 changes = self.update(kind, rejudge=kind == "start" or killed_turn is not None)
+                if changes:
+                    database.execute("INSERT INTO found VALUES (?, ?)", [as_of, json.dumps(changes)])
                 database.commit()
             except BaseException:
                 self.close()  # the tree must not name contents that are rolled back
@@ -4207,7 +4242,6 @@ class Snapshots:
         if repository and kind != "command" and found.is_over(MB):
             indexed = early.result() if early else repository.exact_files()
         changes = self.record(found, indexed, report=kind != "start" or not is_first)
-        self.found += [changes] if changes else []
         if kind == "command":
             self.copy_from_git(changes)
         if repository and not is_first and index != self.checked_index:
@@ -4495,10 +4529,14 @@ def restore(snapshots: Snapshots, changes: Json, aside: Path) -> Undone:
     return undone
 
 
-def copy_tree(snapshots: Snapshots, later: Sequence[Json], folder: Path, limit: int) -> list[str]:
-    """Write the tree there as it was before these changes. Returns the files of which no copy is left."""
+def copy_tree(snapshots: Snapshots, moment: float, own: Sequence[Json], folder: Path, limit: int) -> list[str]:
+    """Write the tree there as it was at a turn's start. Returns the files of which no copy is left."""
+    if moment < time.time() - STORE_DAYS * 86400:
+        raise UsageError(f"That turn is over {STORE_DAYS} days old, so its files are no longer known.")
+    with snapshots.store.transaction() as database:
+        rows = database.execute("SELECT changes FROM found WHERE at > ? ORDER BY rowid", [moment]).fetchall()
     earlier: Json = {}
-    for changes in reversed(later):
+    for changes in reversed([*own, *(json.loads(text) for (text,) in rows)]):
         earlier |= {name: pair[0] for name, pair in changes.items() if not os.path.isabs(name)}
     same = {name: entry for name, entry in snapshots.entries() if name not in earlier}
     sizes = (os.lstat(snapshots.workdir / name).st_size for name in same)
@@ -5282,7 +5320,6 @@ class TurnChanges:
         self.command: contextlib.ExitStack | None = None  # open while anything in the workdir may be changing
         self.latest: Json = {}  # what the last command changed
         self.background = False  # whether a command may have left a process running
-        self.scans_before: dict[float, int] = {}  # by turn, how much the scans had found when it began
 
     def scan_ahead(self) -> None:
         """Spare the first turn its long start. Once a turn has begun, this could hide its changes."""
@@ -5304,8 +5341,7 @@ class TurnChanges:
                 if earlier:
                     earlier.result()
             try:
-                self.snapshots.scan("start")
-                self.scans_before[turn_id] = len(self.snapshots.found)
+                self.snapshots.scan("start", as_of=turn_id)
             finally:
                 self.on_start()
             self.lasting = self.lasting_state()
@@ -5493,6 +5529,7 @@ class TurnChanges:
             age = "86400 * CASE WHEN ended THEN 1 ELSE :days END"
             database.execute(f"DELETE FROM turns WHERE alive < :now - {age}", {"now": time.time(), "days": STORE_DAYS})
             database.execute("DELETE FROM earlier WHERE turn NOT IN (SELECT id FROM turns)")
+            database.execute("DELETE FROM found WHERE at < ?", [time.time() - STORE_DAYS * 86400])
 
     def recover(self, turn_id: float, spans: list[tuple[float, float]]) -> Record:
         """The record of a killed turn. `spans` are its tools' times, for a store with no row for it."""
@@ -5981,7 +6018,8 @@ class Shells:
         shown: bool = True,
     ) -> Ran:
         """Run a command to its end, its time limit or Ctrl-C. Its output is cut to so many tokens."""
-        name = digest_of(command.encode("utf-8", "replace"))[:8]
+        owner = id(self) if self.workspace.helps else ""  # helpers share the folder
+        name = digest_of(f"{owner}{command}".encode("utf-8", "replace"))[:8]
         spill = self.workspace.scratch / "output" / f"{name}.txt"
         spill.unlink(missing_ok=True)
         shell = self.shell(access)
@@ -6059,6 +6097,8 @@ CREDENTIAL_STORES = (
     ".gradle/gradle.properties .config/gh .config/gcloud .config/git/credentials .config/op .config/rclone "
     ".config/google-chrome .config/chromium .mozilla .local/share/keyrings .cache/huggingface/token .claude "
     ".claude.json .codex .gemini .pi .local/share/opencode .bash_history .zsh_history .Xauthority .env "
+    ".psql_history .mysql_history .sqlite_history .rediscli_history .python_history .node_repl_history "
+    ".local/share/fish/fish_history .local/share/atuin "
     "Library/Keychains Library/Cookies"
 ).split()
 MAX_SECRET_FILES = 50  # besides .env files; more are a library's test data
@@ -6125,7 +6165,8 @@ class Workspace:
         self.roots = self.allowed_folders(settings.recall(settings.folder_id) or [])
         self.top = repository_root(self.workdir) or self.workdir
         self.above = [folder for folder in self.workdir.parents if folder.is_relative_to(self.top)]
-        self.scratch = make_scratch(self.roots)
+        self.helps = parent if parent and parent.workdir == self.workdir else None
+        self.scratch: Path = self.helps.scratch if self.helps else make_scratch(self.roots)
         self.private: list[Path] = parent.private if parent else private_paths(settings)
         self.shared: tuple[Path, ...] = ()  # folders that may be read, wherever they are
         self.given: set[Path] = set()  # files and folders that the person attached
@@ -6141,13 +6182,18 @@ class Workspace:
         self.snapshots = Snapshots(self.workdir, store, [*self.private, self.scratch])
         self.safety_copy: SafetyCopy | None = None
         self.closing = threading.Event()
+        self.held = contextlib.ExitStack()
         self.unchecked = False  # whether the sandbox has run anything since git's controls were checked
         self.had_jobs = False  # since the workdir was last scanned for new repositories
         self.turn = TurnChanges(self.snapshots, emit, self.get_ready, self.find_protected)
         self.approvals = Approvals(settings, self.turn)
         self.withheld = Withheld(self)
-        if parent and parent.workdir == self.workdir:
-            self.look_through(parent)
+        self.also_hidden: list[Path] = []
+        if self.helps:
+            self.look_through(self.helps)
+        elif parent:
+            parent.find_protected()
+            self.also_hidden = parent.hidden
         self.find_protected(search=False)
         self.shells: Shells = Shells(self, parent.shells if parent else None)
 
@@ -6159,8 +6205,9 @@ class Workspace:
         self.searched = parent.searched
         self.learned = parent.learned
         self.approvals.granted = parent.approvals.granted
+        self.withheld.made = parent.withheld.made
         self.snapshots.is_off = True
-        self.snapshots.store.file = self.scratch / "unused.sqlite"
+        self.snapshots.store.file = self.scratch / f"unused-{os.urandom(4).hex()}.sqlite"
         self.snapshots.special = dict(parent.snapshots.special)
         self.snapshots.outputs = dict(parent.snapshots.outputs)
         self.snapshots.too_many = parent.snapshots.too_many
@@ -6287,7 +6334,8 @@ class Workspace:
         names = {path.relative_to(self.top).as_posix(): path for path in inside}
         listed = git_text(self.top, "--literal-pathspecs", "ls-files", "-z", "--", *names) if names else ""
         self.tracked_env_files = {names[name] for name in listed.split("\0") if name in names}
-        self.hidden = [path.resolve() for path in self.env_files if path not in self.tracked_env_files]
+        untracked = [path.resolve() for path in self.env_files if path not in self.tracked_env_files]
+        self.hidden: list[Path] = untracked + self.also_hidden
 
     def find_protected(self, search: bool = True) -> None:
         """Find what commands may not change or read, and learn the secrets there."""
@@ -6451,7 +6499,7 @@ class Workspace:
         """Take the protected paths as they are now to be what the person wants."""
         self.find_protected()
         sandbox = self.shells.sandbox
-        if not sandbox or self.snapshots.is_off:
+        if not sandbox or self.helps:
             return
         copy = self.safety_copy or SafetyCopy(self.workdir, self.copy_folder)
         with copy.lock:
@@ -6497,7 +6545,7 @@ class Workspace:
 
     @functools.cached_property
     def copy_folder(self) -> Path:
-        """The first that no other agent in this workdir holds. It is ours until we exit, and is then used again."""
+        """The first that no other agent in this workdir holds. It is ours until we close, and is then used again."""
         assert sys.platform != "win32"
         copies = self.settings.data_folder / "copies"
         copies.mkdir(mode=0o700, exist_ok=True)
@@ -6505,7 +6553,7 @@ class Workspace:
             name = self.settings.folder_id + (f"_{number}" if number else "")
             with (copies / f"{name}.lock").open("wb") as lock, contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                os.dup(lock.fileno())
+                self.held.callback(os.close, os.dup(lock.fileno()))
                 return copies / name
         raise AssertionError
 
@@ -6571,6 +6619,21 @@ class Workspace:
             self.watch()
         return f"A command changed protected files or git history: {listed}. {fate}."
 
+    def part_new_links(self, record: Record) -> None:
+        """After `ln -f a b`, to restore b in place would write over a too, which the turn never changed."""
+        for name, (before, after) in record.changes.items():
+            path = self.workdir / name
+            with contextlib.suppress(OSError):
+                status = path.lstat()
+                is_linked = stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and status.st_size <= MAX_FILE
+                if is_linked and before and self.would_take_back(name, before, after):
+                    twins = (twin for twin, other in walk(self.workdir) if os.path.samestat(status, other))
+                    earlier = (record.changes.get(twin, [after])[0] for twin in twins if twin not in record.left)
+                    if any(version not in (before, None) for version in earlier):
+                        path.copy(path.with_name(f".onefold-{os.urandom(6).hex()}"), preserve_metadata=True).replace(
+                            path
+                        )
+
     def undo(self, record: Record) -> Undone:
         """Take back a turn's changes. The person is asked, once, about those that may be theirs."""
         changes = dict(record.changes)
@@ -6614,8 +6677,11 @@ class Workspace:
             copy.close()
         if self.snapshots.store.lock.acquire(blocking=False):  # a scan must not hold up the exit
             self.snapshots.close()
+            self.snapshots.store.close()
+            self.held.close()
             self.snapshots.store.lock.release()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if not self.helps:
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 # --- Running a command
@@ -6751,12 +6817,21 @@ def deleted_by(step: Step) -> list[str]:
     return []
 
 
+def changes_outside_modes(workspace: Workspace, step: Step) -> bool:
+    if workspace.shells.sandbox != "landlock" or step.program not in ("chmod", "chown", "chgrp"):
+        return False
+    paths = ((step.folder / word).resolve() for word in step.operands[1:])
+    return not all(map(workspace.is_own, paths))
+
+
 def danger_of_command(workspace: Workspace, command: str) -> str:
     """Why the person must be asked first, or "" if there is no need."""
     for step in steps_of(workspace, command):
         check_can_work(step, workspace.shells.name)
         if reason := danger_of(step.words):
             return reason
+        if changes_outside_modes(workspace, step):
+            return "changes permissions outside the workdir, which Landlock cannot prevent"
         targets = deleted_by(step)
         if targets and (reason := lost_by_deleting(workspace, step.folder, targets)):
             return reason
@@ -6943,6 +7018,8 @@ def run_command(workspace: Workspace, command: str, timeout: float, access: Acce
         workspace.check_protected(command, str(interrupt))
         raise
     workspace.check_protected(command, ran.output, may_discard)
+    for root in () if workspace.read_only else workspace.roots[1:]:
+        workspace.turn.record.left[f"whatever commands changed in {root}"] = ""
 
     notes = list(sandbox_notes(workspace, command, access, ran))
     if ran.status is None:
@@ -8268,7 +8345,8 @@ def command[F: Callable[[Context, str], str | None]](function: F) -> F:
     if function.__code__.co_argcount != 2:
         raise UsageError(f"the command {name} must take (context, argument)")
     help_text = description_of(function, "command", "/help shows")
-    registry.add_command(name, Command(function, help_text, registry.source))
+    hint = "".join(re.findall(r"^\[\S+\](?= )", help_text))
+    registry.add_command(name, Command(function, help_text.removeprefix(hint).strip(), registry.source, hint))
     return function
 
 
@@ -8352,10 +8430,11 @@ class Context:
 
     @property
     def has_changed(self) -> bool:
-        """Whether this turn has changed a file so far. Where there are too many to tell, it may have."""
+        """Whether this turn has changed a file so far, or may have where no snapshot looks."""
         turn = self.workspace.turn
         versions = (*pair for pair in turn.record.changes.values())
-        return any(map(is_file, versions)) or (turn.wrote and turn.snapshots.too_many)
+        is_partly_blind = turn.snapshots.too_many or len(self.workspace.roots) > 1
+        return any(map(is_file, versions)) or (turn.wrote and is_partly_blind)
 
     @property
     def top(self) -> Path:
@@ -8429,18 +8508,11 @@ class Context:
     def switch_model(self, name: str) -> None:
         self.plug_ins.agent.switch_model(name)
 
-    def copy_project(self, folder: Path, limit: int, turns_back: int = 0) -> list[str]:
-        """As it is, or as it was before so many turns. Returns the files that cannot be had as they were."""
-        workspace = self.workspace
-        turns = self.conversation.turns[-turns_back:] if turns_back else []
-        scans = workspace.turn.scans_before.get(turns[0].started.at) if turns else len(workspace.snapshots.found)
-        later = [*(turn.record.changes for turn in turns), *workspace.snapshots.found[scans:]]
-        lost = copy_tree(workspace.snapshots, later, folder, limit)
-        if scans is None:  # an earlier run may have seen changes, of which nothing is left
-            known = {*changes for changes in later}
-            others = (name for name, entry in workspace.snapshots.entries() if entry[1] and name not in known)
-            lost += [name for name in others if (changed_at(self.workdir / name) or 0) > turns[0].started.at]
-        return lost
+    def copy_project(self, folder: Path, limit: int, turns_back: int) -> list[str]:
+        """As it was before so many turns. Returns the files that cannot be had as they were."""
+        turns = self.conversation.turns[-turns_back:]
+        own = [turn.record.changes for turn in turns]
+        return copy_tree(self.workspace.snapshots, turns[0].started.at, own, folder, limit)
 
     def notice_once(self, text: str) -> None:
         """A warning that is not repeated."""
@@ -8739,9 +8811,11 @@ def result_of(context: Context, call: Call, work: Callable[[], object]) -> ToolR
         handler = context.plug_ins.tools.get(call.name)
         text = located(error, handler.source if handler else "")
         result = ToolResult(text=text, error=True, refused=isinstance(error, Refusal))
-    text = context.mask(result.text)
+    ends = result.text if len(result.text) <= MB else f"{result.text[: MB // 2]}\n{result.text[-MB // 2 :]}"
+    text = context.mask(ends)  # far more than is shown, so no secret that is cut here can be seen
     room = context.page_tokens if result.bulky else context.output_tokens
-    result = replace(result, id=call.id, name=call.name, text=clip(text, characters_within(text, room)))
+    text = clip(text, characters_within(text, room), len(result.text) - len(ends))
+    result = replace(result, id=call.id, name=call.name, text=text)
     notes = [after_call(context, result) for after_call in context.plug_ins.hooks["after_call"]]
     added = context.mask("\n".join(filter(None, notes)))
     added = clip(added, characters_within(added, context.page_tokens))
@@ -9510,7 +9584,8 @@ def is_slash_command(context: Context, line: str) -> bool:
 def no_such_command(name: str, added: Iterable[str]) -> str:
     if name in RESERVED_COMMANDS:
         return f"{name} works only at the prompt."
-    near = close_matches(name.lower(), [*RESERVED_COMMANDS, *added])
+    ours = {"/rewind": ["/undo"], "/clear": ["/new"], "/usage": ["/cost"], "/init": []}  # for other agents' names
+    near = ours.get(name, close_matches(name.lower(), [*RESERVED_COMMANDS, *added]))
     advice = f"Did you mean {near[0]}?" if near else "/help lists them. If it is a path, put it in quotes."
     return f"There is no command {name}{lacking_bundled()}. {advice}"
 
@@ -9531,7 +9606,8 @@ class Agent:
         self.log: Log | None = None
         self.name = dated_name()  # the conversation's id
         self.recording = threading.RLock()  # notices also come from other threads
-        self.model: Model | None = None
+        self.model: Model | None = None  # the person's choice
+        self.at_work: Model | None = None  # during a turn: the one that it began with, or that has taken over
         self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()  # by the person, during a turn
         self.own_words: dict[str, str] = {}  # of a task that is partly piped in, or a command's
         self.cancellation = Cancellation()
@@ -9545,7 +9621,7 @@ class Agent:
 
     @property
     def context(self) -> Context:
-        return Context(self.workspace, self.plug_ins, self.conversation, self.model)
+        return Context(self.workspace, self.plug_ins, self.conversation, self.at_work or self.model)
 
     def start_plug_ins(self) -> None:
         for change in self.plug_ins.hooks["settings"]:
@@ -9705,6 +9781,8 @@ class Agent:
             raise UsageError(self.nothing_to_redo() if redo else "There is nothing to undo.")
         turns = turns[-1].rivals[0] if rival else turns
         record = Record(turns[-1].taken_back) if redo else turns[-1].record
+        if not redo:
+            self.workspace.part_new_links(record)
         self.emit(replace(self.workspace.undo(record), redo=redo, rival=rival, in_passing=in_passing))
 
     def nothing_to_redo(self) -> str:
@@ -9713,7 +9791,8 @@ class Agent:
 
     def context_in_words(self) -> str:
         latest = next((reply for reply in reversed(self.conversation.replies) if reply.window), None)
-        window = latest.window if latest and self.model and latest.model == self.model.name else 0
+        model = self.context.model
+        window = latest.window if latest and model and latest.model == model.name else 0
         used = f"context {count_in_words(self.conversation.tokens)}"
         return f"{used} ({self.conversation.tokens / window:.0%})" if window else used
 
@@ -9949,19 +10028,13 @@ def repair(agent: Agent, model: Model, error: WireError, body: Json) -> bool:
     return adapt(model, error, body)
 
 
-def check_priced(agent: Agent, model: Model) -> None:
-    if agent.settings.flags.max_cost < math.inf and model.cost(Usage()) is None:
-        fix = f"set MODEL_PRICES={model.id}=INPUT/OUTPUT per million tokens"
-        raise UsageError(f"--max-cost needs a price for {model.id}: {fix}.")
-
-
 def hand_over(agent: Agent, model: Model, error: WireError, waits: int) -> bool:
     """Have another model finish the turn, if a plug-in names one."""
     for choose in agent.plug_ins.hooks["provider_failed"]:
         if other := choose(agent.context, error, waits):
-            check_priced(agent, other)
+            other.check_price(agent.settings)
             agent.emit(Retrying(one_line(f"{model.name} failed: {error}", 200), 0))
-            agent.model = other
+            agent.at_work = other
             agent.emit(ModelChanged(other.name, instead_of=model.name))
             wait_for(in_background(other.endpoint.load))
             return True
@@ -9970,7 +10043,7 @@ def hand_over(agent: Agent, model: Model, error: WireError, waits: int) -> bool:
 
 def ask_model(agent: Agent, driver: Driver) -> Reply | None:
     """The next reply, after as much compaction, repair and waiting as it takes. None if another model takes over."""
-    model = agent.model
+    model = agent.at_work
     assert model
     make_room(agent, model)
     repairs = waits = 0
@@ -10075,7 +10148,7 @@ def agent_loop(agent: Agent) -> str:
 def check_task(agent: Agent, model: Model, text: str) -> None:
     if len(text) > MAX_TASK:
         raise UsageError(f"The task is over {MAX_TASK:,} characters. Save it in a file, and name the file.")
-    check_priced(agent, model)
+    model.check_price(agent.settings)
 
 
 def open_turn(agent: Agent, model: Model, text: str, attached: Iterable[UserMessage]) -> None:
@@ -10129,6 +10202,7 @@ def run_turn(agent: Agent, text: str, attached: Iterable[UserMessage] = ()) -> T
         return TurnEnded("interrupted", "Interrupted")  # before there was a turn to end
     first_reply = len(agent.conversation.replies)
     cut_short = NOT_RUN
+    agent.at_work = model
     try:
         with CANCELLATION.set(agent.cancellation):
             open_turn(agent, model, text, attached)
@@ -10142,7 +10216,7 @@ def run_turn(agent: Agent, text: str, attached: Iterable[UserMessage] = ()) -> T
         ended = TurnEnded(stop.outcome, cut_short, stop.answer)
     with contextlib.suppress(KeyboardInterrupt), uninterrupted():
         close_turn(agent, ended, agent.conversation.replies[first_reply:], cut_short)
-    agent.model = model  # another may have finished the turn
+    agent.at_work = None
     return ended
 
 
@@ -10850,7 +10924,7 @@ class Trace:
                 self.unsent = []
             case Retrying():
                 self.end("generation", event.at, {}, event.reason)
-            case ToolStarted():
+            case ToolStarted() if "turn" in self.spans:
                 self.begin(f"tool {event.id}", event.name, event.at, {"type": "tool", "input": event.arguments})
             case ToolResult():
                 problem = event.text if event.error else ""
@@ -11117,8 +11191,9 @@ class Interaction:
 
     def status(self) -> str:
         agent = self.agent
+        model = agent.context.model
         parts = [
-            agent.model.id if agent.model else "no model",
+            model.id if model else "no model",
             agent.effort,
             agent.context_in_words(),
             cost_in_words(agent.conversation.replies),
@@ -11964,7 +12039,7 @@ def parse_flags(arguments: Sequence[str] | None, registry: Registry = SHARED) ->
 
 
 def default_model(settings: Settings) -> Model:
-    makers = (provider for provider in settings.configured if provider.models)
+    makers = (provider for provider in settings.configured if provider.models and not settings.may_be_foreign(provider))
     defaults = [f"{provider.name}/{provider.models[0]}" for provider in makers]
     if name := next(iter(defaults or running_locally(settings)), ""):
         return Model(settings, name)

@@ -1,6 +1,6 @@
 """The person's last request, which may have taken several turns."""
 
-from agent import Context, UsageError
+from agent import Context, UsageError, UserMessage
 
 
 def count_turns(context: Context) -> int:
@@ -15,6 +15,12 @@ def changed_files(context: Context) -> set[str]:
     """By those of its turns that have ended."""
     turns = context.conversation.turns
     return {*turn.record.changes for turn in turns[len(turns) - count_turns(context) :]}
+
+
+def given_with_request(context: Context) -> list[UserMessage]:
+    """Its attachments, with our own notes."""
+    turn = context.conversation.turns[-count_turns(context)]
+    return [message for message in turn.messages[turn.length :] if isinstance(message, UserMessage)]
 
 
 def last_request(context: Context) -> str:

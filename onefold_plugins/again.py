@@ -4,7 +4,8 @@ from dataclasses import replace
 lazy import time
 
 from agent import Context, Model, UsageError, UserMessage, command, hook
-lazy from onefold_plugins._requests import count_turns, last_request
+lazy from onefold_plugins._requests import count_turns, given_with_request, last_request
+lazy from onefold_plugins.jobs import stop_jobs_since
 
 
 class Repeated:
@@ -15,28 +16,33 @@ class Repeated:
         self.images: list[UserMessage] = []
 
 
-def unnamed_images(context: Context, request: str, count: int) -> list[UserMessage]:
+def unnamed_images(context: Context, request: str) -> list[UserMessage]:
     """One that the request names is attached again by that name."""
-    turn = context.conversation.turns[-count]
-    given = (message for message in turn.messages[turn.length :] if isinstance(message, UserMessage))
-    return [message for message in given if message.image and message.text.partition(":\n")[0] not in request]
+    images = (message for message in given_with_request(context) if message.image)
+    return [message for message in images if message.text.partition(":\n")[0] not in request]
+
+
+def take_back(context: Context) -> None:
+    """With the jobs that it started, which would go on writing."""
+    count = count_turns(context)
+    stop_jobs_since(context, context.conversation.turns[-count].started.at)
+    for _ in range(count):
+        context.undo()
 
 
 @command
 def again(context: Context, argument: str) -> str:
-    """take the last turn back, and give its request to another model"""
+    """[MODEL] undo the last turn, and ask this model"""
     request = last_request(context)
     name = argument.strip("\"'")
     if name:  # before anything is taken back
         if not name.isascii() or len(name.split()) > 1:
             raise UsageError("Give one model's id, as in /again ID. /model lists them.")
-        Model(context.settings, name)
-    count = count_turns(context)
+        Model(context.settings, name).check_price(context.settings)
     repeated = context.state(Repeated)
     repeated.request = request
-    repeated.images = unnamed_images(context, request, count)
-    for _ in range(count):
-        context.undo()
+    repeated.images = unnamed_images(context, request)
+    take_back(context)
     if name:
         context.switch_model(name)
     context.notice("Trying again. Afterwards, /back returns to the earlier try.")
@@ -53,16 +59,14 @@ def show_images_again(context: Context, task: str) -> list[UserMessage]:
 
 @command
 def back(context: Context, _argument: str) -> None:
-    """swap the last turn for the try that it replaced"""
+    """return to the try before /again"""
     conversation = context.conversation
     count = count_turns(context)
-    is_undone_already = conversation.undone and conversation.undone[-1].rivals
-    if not is_undone_already:
-        if not (count and conversation.turns[-count].rivals):
-            raise UsageError("The last turn replaced no other. /again MODEL makes a second try.")
-        for _ in range(count):
-            context.undo()
-    context.undo(redo=True, rival=True)
+    if count and conversation.turns[-count].rivals and not (conversation.undone and conversation.undone[-1].rivals):
+        take_back(context)
+    elif not conversation.undone:
+        raise UsageError("The last turn replaced no other. /again MODEL makes a second try.")
+    context.undo(redo=True, rival=bool(conversation.undone[-1].rivals))  # with none, the second try never began
     while conversation.undone and not conversation.undone[-1].started.text:
         context.undo(redo=True)
     context.notice(f"This is the try of {conversation.turns[-1].started.model}. /back swaps again.")

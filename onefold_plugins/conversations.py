@@ -47,7 +47,7 @@ def list_turns(context: Context, records: list[Json], turns: list[range]) -> Non
 
 @command
 def fork(context: Context, argument: str) -> None:
-    """list the turns, or branch off after one"""
+    """[N] list the turns, or branch off after one"""
     log = log_of(context)
     records = list(records_in(log))
     turns = standing_turns(context, records)
@@ -99,7 +99,7 @@ def as_markdown(context: Context, name: str, records: list[Json]) -> str:
 
 @command
 def export(context: Context, argument: str) -> None:
-    """save this conversation as Markdown"""
+    """[FILE] save this conversation as Markdown"""
     log = log_of(context)
     path = context.workdir / os.path.expanduser(argument.strip("\"'"))
     if path.is_dir():

@@ -22,14 +22,16 @@ class Fallback:
 
 @hook("settings")
 def read_fallbacks(context: Context) -> None:
-    """Now, so that a missing key shows before it is needed."""
+    """Now, so that a missing key or price shows before it is needed."""
     settings = context.settings
     given = settings.get("MODEL_FALLBACK") if settings.flags.fallback is None else settings.flags.fallback
     for name in re.findall(r"""[^\s,，;"']+""", given):
         try:
-            context.state(Fallback).models.append(Model(settings, name))
+            model = Model(settings, name)
+            model.check_price(settings)
         except UsageError as error:
             raise UsageError(f"The fallback {name} cannot be used. {error}") from None
+        context.state(Fallback).models.append(model)
 
 
 @hook("doctor")

@@ -88,6 +88,7 @@ class Jobs:
     def __init__(self) -> None:
         self.shells: list[PosixShell] = []
         self.numbers: dict[int, int] = {}  # by process group, so that each keeps its number
+        self.first_seen: dict[int, float] = {}  # by number
 
     def running(self) -> dict[int, Job]:
         found: dict[int, Job] = {}
@@ -96,6 +97,7 @@ class Jobs:
             for process in left_running(shell):
                 for group in groups_of(process)[:1]:
                     number = self.numbers.setdefault(group, len(self.numbers) + 1)
+                    self.first_seen.setdefault(number, time.time())
                     found.setdefault(number, Job(shell, [])).processes.extend(tree_of(process))
         return found
 
@@ -160,6 +162,13 @@ def stop(state: Jobs, number: int) -> bool:
             send(signal.SIGKILL, left)
         time.sleep(0.02)
     return not left
+
+
+def stop_jobs_since(context: Context, moment: float) -> None:
+    state = context.state(Jobs)
+    for number in state.running():
+        if state.first_seen[number] >= moment:
+            context.notice(f"Stopped job {number}." if stop(state, number) else f"Job {number} is still running.")
 
 
 @command

@@ -41,7 +41,7 @@ def refuse_blank_check(context: Context) -> None:
 
 @command
 def check(context: Context, argument: str) -> None:
-    """set the command that changes must pass, or: off"""
+    """[COMMAND] what changes must pass, or off"""
     flags = context.settings.flags
     if argument:
         is_quoted = argument[0] == argument[-1] in "\"'`" and argument.count(argument[0]) == 2

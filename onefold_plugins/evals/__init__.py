@@ -1,27 +1,27 @@
 """The person's own benchmark: /keep, --eval and /rate. The rest loads when one is used."""
 
-from agent import Context, Json, Sandbox, command, flag, hook
+from agent import Context, Json, Sandbox, ToolResult, command, flag, hook
 lazy from onefold_plugins.evals.keeping import keep_task
 lazy from onefold_plugins.evals.running import evaluate
 lazy from onefold_plugins.evals.scores import rate_turn
-lazy from onefold_plugins.evals.scratch import Redirection
+lazy from onefold_plugins.evals.scratch import Scratch
 
 flag("--eval", nargs="+", metavar="MODEL", help="run this folder's kept tasks on these models")
 
 
 class InScratch:
-    redirection: Redirection | None = None  # set for an agent that works in a copy of the project
+    scratch: Scratch | None = None  # set for an agent that works in a copy of the project
 
 
 @command
 def keep(context: Context, argument: str) -> None:
-    """keep the last turn as a task for --eval"""
+    """[NAME] keep the last turn as a task for --eval"""
     keep_task(context, argument)
 
 
 @command
 def rate(context: Context, argument: str) -> None:
-    """score the last turn in Langfuse: good or bad"""
+    """[good|bad] score the last turn in Langfuse"""
     rate_turn(context, argument)
 
 
@@ -32,11 +32,17 @@ def run_kept_tasks(context: Context) -> int | None:
 
 @hook("sandbox")
 def hide_the_project(context: Context, sandbox: Sandbox) -> None:
-    if redirection := context.state(InScratch).redirection:
-        redirection.prepare(sandbox)
+    if scratch := context.state(InScratch).scratch:
+        scratch.prepare(sandbox)
 
 
 @hook("before_call")
 def point_at_the_copy(context: Context, _name: str, arguments: Json) -> Json | None:
-    redirection = context.state(InScratch).redirection
-    return redirection.of_call(arguments) if redirection else None
+    scratch = context.state(InScratch).scratch
+    return scratch.redirected_call(arguments) if scratch else None
+
+
+@hook("after_call")
+def show_new_files(context: Context, _result: ToolResult) -> None:
+    if scratch := context.state(InScratch).scratch:
+        scratch.link_new_entries()

@@ -142,8 +142,8 @@ def evaluate(context: Context) -> int:
     if not models:
         raise UsageError("--eval needs a model's id.")
     with serving(context) as settings:
-        for model in models:  # a missing key shows before anything is spent
-            Model(settings, model)
+        for model in models:  # a missing key or price shows before anything is spent
+            Model(settings, model).check_price(settings)
         evaluation = Evaluation(context, settings, models, tasks)
         try:
             evaluation.run()

@@ -10,6 +10,7 @@ from agent import Context, Json, UsageError, cause, parse_json, tell
 
 VERSION = 1
 NAME = r"\w[\w.-]{0,59}"
+TEST_FILE = r"(?i)(^|/)(tests?|__tests__|specs?)/|(^|/)(test_[^/]*|conftest\.py)$|[._-](test|spec)s?\.\w+$"
 
 
 @dataclass
@@ -20,9 +21,16 @@ class Task:
     request: str
     check: str
     changed: list[str]  # by the kept turn
+    tests: list[str]  # of those, the ones that judge each run
     libraries: list[str]  # installed folders, which are borrowed from the project
+    below: str  # the workdir's place in its repository
+    attached: list[Json]  # what the person gave from outside the project
     trace: str = ""
     version: int = VERSION
+
+
+def is_test(name: str) -> bool:
+    return bool(re.search(TEST_FILE, name))
 
 
 def tasks_folder(context: Context) -> Path:

@@ -1,20 +1,16 @@
 """One kept task on one model."""
 
 import contextlib
-import os
 import re
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent import Context, Json, Refusal, Session, Settings, file_names
+from agent import Context, Json, Refusal, Session, Settings, UserMessage, file_names
 from onefold_plugins.checks.rounds import failure_of
-from onefold_plugins.evals.scratch import Redirection, agent_in, scratch_copy
-from onefold_plugins.evals.tasks import Task
-
-TEST_FILE = r"(?i)(^|/)(tests?|__tests__|specs?)/|(^|/)(test_[^/]*|conftest\.py)$|[._-](test|spec)s?\.\w+$"
+from onefold_plugins.evals.scratch import Scratch, new_scratch
+from onefold_plugins.evals.tasks import Task, is_test
 
 
 @dataclass
@@ -60,35 +56,33 @@ class Trial:
             case {"type": "ToolResult"}:
                 self.checked = not record["error"] if record["id"].startswith("check_") else None
 
-    def put_tests_back(self, copy: Path, changed: list[str]) -> list[str]:
-        """A model may add tests, but must also pass those that the kept turn left as they were."""
-        named = {name.removeprefix("./") for name in file_names(self.task.check)}
-        tests = [name for name in changed if name in named or re.search(TEST_FILE, name)]
-        guarded = [name for name in tests if name not in self.task.changed and not os.path.isabs(name)]
-        originals = [name for name in guarded if (self.folder / "files" / name).is_file()]
-        for name in originals:
-            place = copy / name
-            if place.parent.resolve() != place.parent or place.is_dir():  # never write through a link
-                raise Refusal(f"it moved {name}")
-            place.parent.mkdir(parents=True, exist_ok=True)
-            place.unlink(missing_ok=True)
-            (self.folder / "files" / name).copy(place, follow_symlinks=False)
-            shutil.copymode(self.folder / "files" / name, place, follow_symlinks=False)
-        return originals
+    def put_tests_in(self, scratch: Scratch, changed: list[str]) -> list[str]:
+        """A model may change tests, but must pass them as the kept turn left them. Returns those put in."""
+        task = self.task
+        named = {name.removeprefix("./") for name in file_names(task.check)}
+        guarded = (name for name in changed if (name in named or is_test(name)) and name not in task.changed)
+        sources = {name: self.folder / "files" / task.below / name for name in guarded}
+        sources |= {name: self.folder / "tests" / name for name in task.tests}
+        names = [name for name, source in sources.items() if source.is_relative_to(self.folder) and source.is_file()]
+        for name in names:
+            if not scratch.put(name, sources[name]):
+                raise Refusal(f"{name} was moved.")
+        scratch.link_new_entries()
+        return names
 
-    def fault_in(self, context: Context, ended: Json) -> str:
+    def fault_in(self, context: Context, scratch: Scratch, ended: Json) -> str:
         """Why the work does not count, or "" if it does."""
         if self.task.changed and not ended["changes"]:
             return f"It changed nothing. {ended['detail']}".strip()
         try:
-            restored = self.put_tests_back(context.workdir, list(ended["changes"]))
-            if restored or self.checked is None:
+            tests = self.put_tests_in(scratch, list(ended["changes"]))
+            if tests or self.checked is None:
                 self.checked = not failure_of(context, context.settings.flags.check)
         except Refusal as refusal:
-            return f"The check could not run: {refusal}"
+            return f"The check could not run. {refusal}"
         if self.checked:
             return ""
-        return f"The check fails with {restored[0]} as it was." if restored else ended["detail"] or "The check fails."
+        return f"The check fails with the kept {tests[0]}." if tests else ended["detail"] or "The check fails."
 
     def keep_log(self, context: Context) -> None:
         if context.log:
@@ -99,15 +93,16 @@ class Trial:
 
     def run(self, context: Context, settings: Settings) -> None:
         result = self.result
-        with scratch_copy(context) as copy:
+        task = self.task
+        with new_scratch(context, task.below) as scratch:
             self.show("copying")
-            shutil.copytree(self.folder / "files", copy, symlinks=True)
-            redirection = Redirection(context.workdir, copy, self.task.libraries)
+            scratch.fill(self.folder, task)
             settings = settings.with_model(result.model)
-            settings.flags.check = redirection.of_text(self.task.check)
-            with agent_in(context, settings, redirection, self.hear) as self.session:
+            settings.flags.check = scratch.redirected(task.check)
+            attached = [UserMessage(**message) for message in task.attached]
+            with scratch.agent(settings, scratch.copy, self.hear) as self.session:
                 began = time.monotonic()
-                ended = self.session.turn(redirection.of_text(self.task.request))
+                ended = self.session.turn(scratch.redirected(task.request), attached, passed_on=True)
                 result.seconds = round(time.monotonic() - began, 2)
                 if ended["outcome"] == "interrupted":
                     raise KeyboardInterrupt
@@ -115,6 +110,6 @@ class Trial:
                     result.passed = None
                     result.error = ended["detail"]
                 else:
-                    result.detail = self.fault_in(self.session.context, ended)
+                    result.detail = self.fault_in(self.session.context, scratch, ended)
                     result.passed = not result.detail
                 self.keep_log(self.session.context)

@@ -102,7 +102,8 @@ class Inside:
     def __init__(self, shell: PosixShell) -> None:
         self.shell = shell
         self.lock = threading.Lock()
-        self.diagnosis, *spare = self.fetch([SOCK_DIAG, *[(socket.AF_INET,)] * BATCH])
+        first_batch = 4 if shell.plan.read_only else BATCH  # many helpers must fit the limit of open files
+        self.diagnosis, *spare = self.fetch([SOCK_DIAG, *[(socket.AF_INET,)] * first_batch])
         self.spare: dict[int, list[socket.socket]] = {socket.AF_INET: spare, socket.AF_INET6: []}
 
     def fetch(self, kinds: list[tuple[int, ...]]) -> list[socket.socket]:

@@ -233,3 +233,29 @@ def test_with_nobody_to_ask_an_installer_is_told_not_to_keep_trying(onefold, san
     use(onefold, sandbox)
     retries = {"bubblewrap": "1 1", "landlock": "0 0"}[sandbox]
     assert commands(onefold, "echo $PIP_RETRIES $pnpm_config_fetch_retries") == [retries]
+
+
+def test_a_service_that_listens_outside_cannot_be_reached(onefold):
+    use(onefold, "bubblewrap")
+    path = onefold.home / "service.sock"
+    with socket.socket(socket.AF_UNIX) as service:
+        service.bind(str(path))
+        service.listen()
+        [result] = commands(onefold, python(f"import socket; socket.socket(socket.AF_UNIX).connect({str(path)!r})"))
+    assert "ConnectionRefusedError" in result or "PermissionError" in result
+
+
+def test_under_landlock_a_change_of_an_outside_files_mode_asks(onefold):
+    use(onefold, "landlock")
+    outside = onefold.write(onefold.outside / "file")
+    onefold.write("run.sh")
+    refused, allowed = commands(onefold, f"chmod 000 {outside}", "chmod +x run.sh")
+    assert "needs the user's approval" in refused and allowed == "(no output)"
+    assert outside.stat().st_mode & 0o600
+
+
+@each_sandbox
+def test_the_histories_of_database_clients_are_hidden(onefold, sandbox):
+    use(onefold, sandbox)
+    history = onefold.write(onefold.home / ".psql_history", "ALTER USER me PASSWORD 'plainwords';")
+    assert "plainwords" not in commands(onefold, f"cat {history}")[0]

@@ -103,3 +103,12 @@ def test_a_tracing_library_that_cannot_load_is_named_and_does_not_hold_up_the_ex
     run = onefold.run("-p", "Look around")
     assert (run.code, run.stdout) == (0, "Done.\n")
     assert run.stderr.count("Tracing failed: RuntimeError: half installed") == 1
+
+
+def test_the_tools_schemas_are_the_same_when_they_are_recalled_or_their_file_is_damaged(onefold, server):
+    for _ in range(2):
+        onefold.run("-p", "Hi")
+    onefold.write(onefold.data / "choices/schemas.json", '{"cut')
+    onefold.run("-p", "Hi")
+    made, recalled, made_again = (request.tools for request in server.requests)
+    assert made == recalled == made_again and "command" in made["bash"]["input_schema"]["properties"]

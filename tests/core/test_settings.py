@@ -197,3 +197,11 @@ def test_doctor_shows_where_each_setting_came_from_but_no_key(onefold, gateway):
 def test_each_usual_name_for_a_gateways_address_leads_to_it(onefold, server, name):
     run = onefold.run("-p", "Hi", wire="chat", env={"OPENAI_BASE_URL": None, name: f"{server.url}/v1"})
     assert run.code == 0 and len(server.requests) == 1
+
+
+def test_another_programs_key_and_address_give_no_default_model(onefold, server):
+    onefold.wire = None
+    pair = {"BILLING_API_KEY": KEY, "BILLING_BASE_URL": f"{server.url}/v1"}
+    run = onefold.run("-p", "Hi", env=pair)
+    assert (run.code, server.requests) == (2, []) and "No model is set" in run.stderr
+    assert onefold.run("-p", "Hi", env=pair | {"MODEL_ID": "gpt-4o-mini"}).code == 0

@@ -98,7 +98,7 @@ def test_ctrl_z_suspends_at_the_prompt_but_not_in_a_command(onefold, server, sin
 
 def test_help_lists_every_command_and_key_within_60_columns(onefold, agent):
     lines = onefold.repl(columns=60).ask("/help").strip().split("\n")
-    names = [*agent.COMMANDS, "/allow", "/fork", "/export", "/jobs", *agent.KEYS]
+    names = [*agent.COMMANDS, *"/again /back /allow /check /fork /export /keep /rate /jobs".split(), *agent.KEYS]
     assert [line[: len(name)] for line, name in zip(lines, names, strict=True)] == names
 
 
@@ -239,3 +239,27 @@ def test_ctrl_c_clears_the_draft_and_exit_leaves_the_terminal_as_it_was(onefold,
     assert repl.child.getecho()
     assert not repl.screen.cursor.hidden
     assert repl.raw.rfind(b"\x1b[?2004l") > repl.raw.rfind(b"\x1b[?2004h")
+
+
+def test_keys_typed_while_a_plug_in_loads_are_kept_and_its_words_are_not_erased(onefold, server):
+    waiting = "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.01)\nprint('Plug-in ready')\n"
+    onefold.write(onefold.config / "tools/slow.py", waiting)
+    repl = onefold.repl(wait=False)
+    repl.wait_for("❯")
+    repl.send("early words\r")
+    onefold.write("go")
+    assert server.wait_for_requests(1).texts("user")[-1] == "early words"
+    repl.wait_for("Done")
+    assert repl.lines[0] == "Plug-in ready" and repl.text.count("Onefold ") == 1
+
+
+def test_ctrl_c_ends_a_start_that_hangs(onefold):
+    onefold.write(onefold.config / "tools/slow.py", "import time\nopen('begun', 'w').close()\ntime.sleep(100)")
+    repl = onefold.repl(wait=False)
+    wait_until((onefold.work / "begun").exists)
+    repl.send(CTRL_C)
+    assert repl.wait() == 130 and "❯" not in repl.text
+
+
+def test_another_agents_name_for_a_command_leads_to_ours(onefold):
+    assert "Did you mean /undo?" in onefold.repl().ask("/rewind")

@@ -5,6 +5,7 @@ import threading
 import time
 
 from loopback import wait_until
+from sandboxes import linux_only
 from script import Reply, bash, edit, write
 from terminal import CTRL_C
 
@@ -177,3 +178,21 @@ def test_a_damaged_store_stops_changes_and_is_named(onefold, server):
     run = onefold.run("-p", "Again")
     assert run.code == 1 and "no snapshot could be kept" in run.stderr and ".sqlite" in run.stderr
     assert not (onefold.work / "b.txt").exists()
+
+
+@linux_only
+def test_undoing_a_new_hard_link_leaves_its_source_as_it_was(onefold, server):
+    onefold.write("a.txt", "A")
+    onefold.write("b.txt", "B")
+    server.script = [bash("ln -f a.txt b.txt"), "Done."]
+    repl = onefold.repl()
+    repl.ask("Link them")
+    assert "Restored b.txt" in repl.ask("/undo")
+    assert (onefold.read("a.txt"), onefold.read("b.txt")) == ("A", "B")
+
+
+def test_undo_names_an_added_folder_that_commands_may_have_changed(onefold, server):
+    server.script = [bash(f"touch {onefold.outside.as_posix()}/new"), "Done."]
+    repl = onefold.repl("--add-dir", onefold.outside)
+    repl.ask("Go")
+    assert "Left alone: whatever commands changed in" in repl.ask("/undo")

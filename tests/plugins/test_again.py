@@ -3,6 +3,7 @@
 import base64
 
 from editor import Editor
+from sandboxes import linux_only, running
 from script import Error, bash, write
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -92,3 +93,24 @@ def test_in_an_editor_the_image_goes_again_too(onefold, server):
     assert session.prompt("/again claude-opus-4-6") == "end_turn"
     assert [len(request.of_kind("image")) for request in server.requests] == [1, 1]
     assert server.requests[1].model == "claude-opus-4-6"
+
+
+@linux_only
+def test_the_first_tries_jobs_are_stopped_and_earlier_ones_stay(onefold, server):
+    server.script = [bash("sleep 1001 &"), "Serving.", bash("sleep 1002 &"), "One."]
+    repl = onefold.repl()
+    repl.ask("Serve")
+    repl.ask("Go")
+    assert "Stopped job 2" in repl.ask("/again claude-opus-4-6")
+    assert "sleep 1001" in running(onefold) and "sleep 1002" not in running(onefold)
+
+
+def test_nothing_is_taken_back_for_a_model_without_a_price_under_a_limit(onefold, server):
+    server.script = [write("a.txt"), "Done."]
+    repl = onefold.repl("--max-cost", "1")
+    repl.ask("Make a file")
+    assert "needs a price" in repl.ask("/again unpriced")
+    assert files(onefold) == ["a.txt"]
+    for line in ("/undo", "/back"):
+        repl.ask(line)
+    assert files(onefold) == ["a.txt"]

@@ -112,3 +112,9 @@ def test_it_is_a_step_in_the_trace_and_in_an_editor(onefold, server, sink):
     session.prompt("/check true")
     assert session.prompt("Go") == "end_turn"
     assert [(call["kind"], call["status"]) for call in session.calls][-1] == ("execute", "completed")
+
+
+def test_a_change_in_an_added_folder_is_checked(onefold, server):
+    server.script = [bash(f"echo broken > {onefold.outside}/lib.py"), "Done."]
+    run = onefold.run("-p", "Go", "--check", "false", "--add-dir", onefold.outside)
+    assert (onefold.outside / "lib.py").exists() and run.code == 3

@@ -1,7 +1,9 @@
 """The delegate tool, and subagent files."""
 
+import os
 import signal
 import threading
+lazy import resource
 
 import pytest
 from editor import Editor
@@ -191,3 +193,43 @@ def test_the_persons_own_file_in_any_form(onefold, server, encoding):
     play(server, [delegate(model="reviewer")], ["Harsh."])
     onefold.run("-p", "Go", env={"ANTHROPIC_DEFAULT_HAIKU_MODEL": "small-one"})
     assert server.requests[1].model == "small-one" and "请严格审查代码" in server.requests[1].system
+
+
+def usual_limit():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+
+def test_sixteen_helpers_fit_the_usual_limit_of_open_files(onefold, server):
+    rounds = iter(range(3))
+
+    def reply(request):
+        if "You are a helper" in request.system:
+            return Reply(request.results[-1], delay=2) if request.of_kind("call") else bash("echo fine")
+        number = next(rounds)
+        return [call("delegate", task=f"Part {number}.{part}") for part in range(16)] if number < 2 else "Done."
+
+    server.script = reply
+    run = onefold.run("-p", "Go", preexec_fn=usual_limit)
+    results = [part.text for part in server.requests[-1].of_kind("result")]
+    assert (run.code, results) == (0, ["fine"] * 32)
+
+
+def test_finished_helpers_leave_no_descriptors(onefold, server):
+    seen = []
+
+    def reply(request):
+        if "You are a helper" in request.system:
+            return "Seen." if request.of_kind("call") else bash("true")
+        seen.append(len(os.listdir(f"/proc/{process.pid}/fd")))
+        return call("delegate", task=f"Part {len(seen)}") if len(seen) < 12 else "Done."
+
+    server.script = reply
+    process = onefold.start("-p", "Go")
+    finish(process)
+    assert seen[-1] - seen[2] < 5
+
+
+def test_it_can_read_the_parents_temporary_files(onefold, server):
+    play(server, [bash("echo the-diff > $TMPDIR/x.diff"), delegate()], [read("$TMPDIR/x.diff"), "Read."])
+    onefold.run("-p", "Go")
+    assert server.requests[3].results == ["the-diff\n"]

@@ -63,7 +63,7 @@ def project(onefold):
 def test_two_models_are_compared_after_the_project_has_moved_on(onefold, server, sandbox):
     use(onefold, sandbox)
     onefold.commit_all()
-    assert "fails before the work, and passes now" in keep(onefold, server, args=flags_for(sandbox))
+    assert "fails before the work, and passes after it" in keep(onefold, server, args=flags_for(sandbox))
     onefold.git("mv", "a.txt", "b.txt")
     onefold.git("commit", "-am", "The answer")
     before = contents(onefold.work)
@@ -110,22 +110,22 @@ def test_the_files_are_kept_as_they_were_before_the_turn(onefold, server, in_git
     assert (folder / "link").is_symlink() and (folder / "gone/old.bin").stat().st_mode & 0o100
 
 
-def test_after_a_restart_too_unless_what_was_there_is_lost(onefold, server):
+def test_after_restarts_too(onefold, server):
     onefold.write("mine.txt", "first")
     server.script = [FIX, "Done."]
     onefold.run("-p", "Put it right")
     onefold.write("mine.txt", "second")
-    assert onefold.run("-p", "/keep fix", "--continue", "--check", CHECK).code == 0
-    assert kept_files(onefold) == {"a.txt": b"wrong\n", "mine.txt": b"first"}
-    run = onefold.run("-p", "/keep other", "--continue", "--check", CHECK)
-    assert run.code == 2 and "before the turn: mine.txt" in run.stderr
+    for name in ("one", "two"):
+        assert onefold.run("-p", f"/keep {name}", "--continue", "--check", CHECK).code == 0
+        assert kept_files(onefold, name) == {"a.txt": b"wrong\n", "mine.txt": b"first"}
+        (onefold.work / "mine.txt").unlink(missing_ok=True)
 
 
 def test_a_check_that_tells_nothing_is_named(onefold, server):
     assert "passes before the work too" in keep(onefold, server, check="true")
     play(server, lazy=[])
     assert evaluate(onefold, "lazy")[0]["passed"] is False
-    assert "and also now: no luck" in keep(onefold, server, write("b.txt"), name="b", check="echo no luck; false")
+    assert "and also after it: no luck" in keep(onefold, server, write("b.txt"), name="b", check="echo no luck; false")
 
 
 def test_bad_input_is_refused_with_its_cause(onefold, server):
@@ -202,7 +202,9 @@ def test_libraries_are_borrowed_and_an_editable_install_imports_the_copy(onefold
     (onefold.work / ".venv/bin/python").symlink_to(python)
     onefold.write("src/ours.py", "VALUE = 1\n")
     check = "touch .venv/lock && .venv/bin/python -B -c 'import ours, library; assert ours.VALUE == library.WANTED'"
-    assert "fails before the work, and passes now" in keep(onefold, server, edit("src/ours.py", "1", "2"), check=check)
+    assert "fails before the work, and passes after it" in keep(
+        onefold, server, edit("src/ours.py", "1", "2"), check=check
+    )
     assert set(kept_files(onefold)) == {"a.txt", "src/ours.py"}
     (onefold.work / ".venv/lock").unlink()
     play(server, good=[edit("src/ours.py", "1", "2")], poor=[edit("src/ours.py", "1", "3")])
@@ -229,7 +231,7 @@ def test_a_model_cannot_pass_by_changing_the_tests(onefold, server):
     keep(onefold, server, check="sh tests/run.sh")
     play(server, sly=[bash("echo true > tests/run.sh")], keen=[FIX, bash("echo ' && true' >> tests/run.sh")])
     sly, keen = evaluate(onefold, "sly", "keen")
-    assert (sly["passed"], keen["passed"]) == (False, True) and "tests/run.sh as it was" in sly["detail"]
+    assert (sly["passed"], keen["passed"]) == (False, True) and "the kept tests/run.sh" in sly["detail"]
 
 
 def test_tasks_are_a_dataset_and_each_models_run_an_experiment(onefold, server, sink):

@@ -1,6 +1,9 @@
 """--fallback: another model finishes the turn."""
 
+import threading
+
 import pytest
+from editor import Editor
 from harness import KEY
 from script import Error, Reply, Usage, bash
 
@@ -80,4 +83,18 @@ def test_a_fallback_without_a_key_is_named_at_the_start(onefold, server):
 def test_a_cost_limit_is_not_lost_to_a_model_without_a_price(onefold, server, spare):
     server.script = [FAULTS["credit"]]
     run = onefold.run("-p", "Go", "--fallback", "spare/b", "--max-cost", "1")
-    assert (run.code, spare.requests) == (1, []) and "needs a price for b" in run.stderr
+    assert (run.code, spare.requests) == (2, []) and "needs a price for b" in run.stderr
+
+
+def test_a_model_chosen_in_the_editor_during_a_turn_stays_chosen(onefold, server):
+    gate = threading.Event()
+    server.script = [Reply("Hello there", gate=gate), "Two"]
+    session = Editor(onefold, "--model", "claude-opus-4-6").new_session()
+    session.set("model", "claude-sonnet-4-6")
+    prompting = session.begin("Go")
+    server.wait_for_requests(1)
+    session.set("model", "claude-opus-4-6")
+    gate.set()
+    prompting.result(20)
+    session.prompt("Next")
+    assert server.requests[-1].model == "claude-opus-4-6"
