@@ -176,7 +176,7 @@ lazy from rich.syntax import ANSISyntaxTheme, Syntax
 lazy from rich.table import Column, Table
 lazy from rich.text import Text
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [  # the plug-in API, which docs/plug-in-api.md describes  # noqa: RUF022
     "tool", "command", "hook", "flag", "setting", "Tool", "TOOL_HANDLERS",
     "Context", "safe_path", "run_bash", "Settings", "Model", "Question", "Answer", "Write",
