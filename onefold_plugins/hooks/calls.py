@@ -4,6 +4,7 @@ import fnmatch
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from onefold_plugins.hooks.listings import TOOLS, Handler
 
 FILE_TOOLS = ("Read", "Write", "Edit")
 FILE_FIELDS = frozendict(path="file_path", old_text="old_string", new_text="new_string")
+ASSIGNMENT = r"""\w+=("[^"]*"|'[^']*'|\S)*+"""
+WRAPPER = r"(time|timeout|nice|nohup|stdbuf|xargs|env|exec|sudo)( -\S+| \d\S*)*"
+LEADING = rf"({ASSIGNMENT}|{WRAPPER}|command|do|then|else|elif|if|while|until|[{{!]) "
 
 
 class ToolUse(NamedTuple):
@@ -125,21 +129,30 @@ def text_of(response: Any) -> str:
     return json.dumps(response, ensure_ascii=False)
 
 
+def simple_commands(command: str) -> Iterator[str]:
+    """Each part of a compound command, and what is left as each wrapper comes off it."""
+    for part in re.split(r"[;&|()`\n]", command.replace("\\\n", " ")):
+        part = " ".join(part.split())
+        yield part
+        while leading := re.match(LEADING, part):
+            part = part[leading.end() :]
+            yield part
+
+
 def command_fits(pattern: str, command: str) -> bool:
-    """In doubt it does, so that a guard gets to look."""
     pattern = re.sub(r":\*$", " *", pattern)
-    if " " in pattern.removesuffix(" *") and re.search("[$`]", command):
-        return True
     pattern = re.sub(r"[\[?]", r"[\g<0>]", pattern)  # only * is special
-    leading = r"""^(\w+=("[^"]*"|'[^']*'|\S)* |(do|then|else|if|while|time|nohup|[{!]) )+"""
-    for part in [command, *re.split(r"[;&|()`\n]", command)]:
-        part = re.sub(leading, "", " ".join(part.split()))
-        if fnmatch.fnmatchcase(part, pattern) or fnmatch.fnmatchcase(f"{part} ", pattern):
-            return True
-    return False
+    whole = re.sub(f"^({LEADING})+", "", " ".join(command.split()))
+    parts = [whole, *simple_commands(command)]
+    return any(fnmatch.fnmatchcase(part + end, pattern) for part in parts for end in ("", " "))
 
 
-def path_fits(pattern: str, path: Path, folder: Path) -> bool:
+def may_hide(pattern: str, command: str) -> bool:
+    """Whether a variable or a substitution could stand for the pattern's later words."""
+    return " " in re.sub(r"[: ]\*$", "", pattern) and bool(re.search("[$`]", command))
+
+
+def path_fits(pattern: str, path: Path, folder: Path, case_sensitive: bool | None = None) -> bool:
     """As in .gitignore, but that // starts at the root and ~ at home."""
     if pattern.startswith("//"):
         folder = Path(path.anchor)
@@ -150,16 +163,22 @@ def path_fits(pattern: str, path: Path, folder: Path) -> bool:
     pattern = re.sub(r"^[~.]?/+", "", pattern).rstrip("/")
     if not path.is_relative_to(folder):
         return False
-    return any(map(path.relative_to(folder).full_match, (pattern, f"{pattern}/**")))
+    name = path.relative_to(folder)
+    return any(name.full_match(each, case_sensitive=case_sensitive) for each in (pattern, f"{pattern}/**"))
+
+
+def names_tool(tool: str, use: ToolUse) -> bool:
+    is_named = fnmatch.fnmatchcase(use.name, tool) or use.name.startswith(f"{tool}__")
+    return is_named or (tool == "Edit" and use.changes_file)
 
 
 def meets_condition(handler: Handler, use: ToolUse) -> bool:
     tool, _, pattern = handler.condition.strip().removesuffix(")").partition("(")
-    is_named = fnmatch.fnmatchcase(use.name, tool) or use.name.startswith(f"{tool}__")
-    if not (is_named or (tool == "Edit" and use.changes_file)):
+    if not names_tool(tool, use):
         return False
     if pattern and use.name == "Bash":
-        return command_fits(pattern, use.input["command"])
+        command = use.input["command"]
+        return may_hide(pattern, command) or command_fits(pattern, command)  # in doubt, a guard gets to look
     if pattern and use.path:
         return path_fits(pattern, use.path, handler.listing.folder)
     return True

@@ -128,8 +128,10 @@ class Listing:
         self.turns_off = settings.get("disableAllHooks") is True
         permissions = field(settings, "permissions", dict, {})
         for kind in filter(permissions.get, permissions):
-            names = self.unused if kind in ("deny", "ask") else self.other_settings
-            names.append(f"permissions.{kind}")
+            if kind not in ("deny", "ask"):
+                self.other_settings.append(f"permissions.{kind}")
+            elif self.agent != "claude":  # the `denials` plug-in reads those
+                self.unused.append(f"permissions.{kind}")
         for name in filter(settings.get, settings):
             if name in EVENTS:
                 self.faults.append(f'{name} must be inside "hooks"')

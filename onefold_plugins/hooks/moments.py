@@ -42,6 +42,13 @@ def version_of(path: Path | None) -> bytes:
     return b""
 
 
+def ask_to_go_unguarded(context: Context, handler: Handler, verdict: Verdict, tool: str) -> None:
+    """One yes holds until exit. The hook is still tried, so it guards again once it is put right."""
+    subject = f"The {title_of(context, handler)} {verdict.failure}"
+    rule = f"without hook: {context.mask(handler.line)}"
+    context.approve(Question("calls without a guard that cannot start", subject, f"--allow {tool}", rule, lasts=True))
+
+
 class Moments:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
@@ -221,6 +228,8 @@ class Moments:
             self.check_going_on("PreToolUse", verdict, " before this call")
             if verdict.blocks:
                 raise Refusal(f"Blocked by the user's PreToolUse hook: {joined([verdict.blocks, verdict.context])}")
+            if verdict.cannot_start:
+                ask_to_go_unguarded(context, handler, verdict, name)
             if verdict.input:
                 check_patch_is_kept(handler, asked, verdict.input)
                 arguments = updated(name, arguments, verdict.input)

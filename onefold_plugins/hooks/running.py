@@ -133,7 +133,7 @@ class Run:
         if verdict.blocks and self.handler.event != "PreToolUse":
             verdict.blocks += f"\n({where})"
         if denied and verdict.failure:  # a guard must not go away because we confined it
-            verdict.asks = f"The guard could not do its work. {where}"
+            verdict.asks = "" if verdict.cannot_start else f"The guard could not do its work. {where}"
         elif denied and not verdict.blocks:
             verdict.failure = f"said: {one_line(denied[0], 200)}"
         if verdict.failure:

@@ -11,6 +11,7 @@ from onefold_plugins.hooks.listings import Handler
 MAX_OUTPUT = 4 * MB
 MAX_TEXT = 10_000  # characters of one hook's for the model
 BLOCKING = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop")
+CANNOT_START = (126, 127)  # a shell's statuses for a program that is not executable, or is not there
 UNUSED_OUTPUT = ("initialUserMessage", "watchPaths", "reloadSkills", "sessionTitle", "terminalSequence")
 
 
@@ -24,6 +25,7 @@ class Verdict:
     context: str = ""  # for the model
     message: str = ""  # for the person
     failure: str = ""
+    cannot_start: bool = False
     unused: list[str] = field(default_factory=list)
     input: Json | None = None
     output: object = None
@@ -94,4 +96,5 @@ def judge(context: Context, handler: Handler, status: int, output: str, errors: 
         fault = failed(handler, f"failed with exit status {status}" + (f": {said}" if said else ""))
         verdict.failure = fault.failure
         verdict.blocks = fault.blocks
+        verdict.cannot_start = status in CANNOT_START
     return verdict

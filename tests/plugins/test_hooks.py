@@ -116,10 +116,32 @@ def test_a_hook_that_fails_is_told_to_the_person_and_blocks_only_if_it_says_so(o
     words = ["one", "absent", "broken", "unclear", "slow", "strict"]
     server.script = [*(bash(f"touch {word}") for word in words), bash("touch one again"), "Done."]
     run = onefold.run("-p", "Go")
-    assert {path.name for path in onefold.work.iterdir()} == {*words, "again"} - {"strict"}
+    assert {path.name for path in onefold.work.iterdir()} == {*words, "again"} - {"strict", "absent"}
     for told in ["status 1: no jq here", "status 127", "JSON that cannot", "'never' is no", "after 0.2 s", "status 3"]:
         assert told in run.stderr
     assert run.stderr.count("status 1: no jq here") == 1 and "jq" not in "".join(server.requests[-1].results)
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_a_guard_that_cannot_start_is_asked_about_once_for_each(onefold, server, sandbox):
+    not_executable = onefold.write(onefold.outside / "guard.sh", "exit 0")
+    list_hooks(onefold, PreToolUse=group("/absent/guard", str(not_executable), sandbox=sandbox))
+    server.script = [bash("touch refused"), bash("touch one"), bash("touch two"), "Done."]
+    repl = onefold.repl(columns=300)
+    repl.submit("Go")
+    answer(repl, "cannot start.*status 127", "n")
+    answer(repl, "cannot start.*status 127", "y")
+    answer(repl, "cannot start.*guard.sh", "y")
+    repl.wait_for_prompt()
+    assert {path.name for path in onefold.work.iterdir()} == {"one", "two"}
+
+
+@pytest.mark.parametrize("status", [126, 127])
+def test_with_no_terminal_a_guard_that_cannot_start_refuses_and_names_the_flag(onefold, status):
+    list_hooks(onefold, PreToolUse=f"exit {status}")
+    [result] = onefold.results(write("a"))
+    assert "--allow write_file" in result and not (onefold.work / "a").exists()
+    assert onefold.results(write("a"), args=["--allow", "write_file"]) == ["Created a."]
 
 
 def test_allow_skips_none_of_our_questions_and_a_rewritten_call_meets_them_too(onefold):

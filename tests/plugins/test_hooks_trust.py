@@ -134,7 +134,7 @@ def test_settings_with_no_hook_ask_nothing_and_what_is_not_used_is_named_in_one_
     list_hooks(onefold, ".claude/settings.json", settings, Stop=prompt, Notification="beep", PreCompact="save")
     onefold.write(".codex/config.toml", "[[hooks.Stop]]\n")
     [line] = [line for line in onefold.run("-p", "Hi").stderr.splitlines() if "hook" in line or "trust" in line]
-    assert "Found: 5 unused settings (permissions.deny, prompt hooks, Notification hooks and 2 more;" in line
+    assert "4 unused settings (prompt hooks, Notification hooks, PreCompact hooks and 1 more;" in line
     report = onefold.run("--doctor").stdout
     assert all(name in report for name in ("PreCompact hooks", "permissions.allow", "theme", "hooks in config.toml"))
 

@@ -1,0 +1,67 @@
+"""Claude Code's `permissions.deny` and `permissions.ask`. They only take away, so they need no trust.
+
+Plug-ins load by name, and this one must see a read before `documents` answers it.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from agent import MB, Context, Json, Write, hook
+from onefold_plugins._their_files import count, home_of
+lazy from onefold_plugins.denials.rules import Rule, check_call, check_file, rules_in
+
+
+class Denials:
+    def __init__(self) -> None:
+        self.rules: list[Rule] = []
+
+
+def read_rules(context: Context) -> Iterator[Rule]:
+    own = home_of(context, "claude")
+    anchors = {own / "settings.json": own}  # where a file's /path starts
+    for folder in (context.workdir, context.top):
+        for name in ("settings.json", "settings.local.json"):
+            anchors.setdefault(folder / ".claude" / name, folder)
+    for path in filter(os.path.isfile, anchors):
+        with contextlib.suppress(OSError), path.open("rb") as file:  # `hooks` tells of one that cannot be read
+            data = file.read(MB)
+            if b'"deny"' in data or b'"ask"' in data:
+                yield from rules_in(context, path, data, anchors[path])
+
+
+@hook("start")
+def keep_rules(context: Context) -> None:
+    """A further agent has its parent's. Under --eval the parent never starts, so they are read for it."""
+    inherited = context.parent.state(Denials).rules if context.parent else []
+    context.state(Denials).rules = inherited or list(read_rules(context.parent or context))
+
+
+@hook("found")
+def count_rules(context: Context) -> list[str]:
+    return count(len(context.state(Denials).rules), "permission rule")
+
+
+@hook("before_call")
+def before_tool(context: Context, name: str, arguments: Json) -> None:
+    if rules := context.state(Denials).rules:
+        check_call(context, rules, name, arguments)
+
+
+@hook("read")
+def before_reading(context: Context, path: Path, _offset: int, _limit: int) -> None:
+    if rules := context.state(Denials).rules:
+        check_file(context, rules, "Read", path)
+
+
+@hook("edit")
+def before_editing(context: Context, path: Path, *_change: object) -> None:
+    if rules := context.state(Denials).rules:
+        check_file(context, rules, "Edit", path)
+
+
+@hook("before_write")
+def before_writing(context: Context, write: Write) -> None:
+    if rules := context.state(Denials).rules:
+        check_file(context, rules, "Edit", write.path)
