@@ -53,7 +53,7 @@ import gc
 import sys
 
 was_collecting = gc.isenabled()
-gc.disable()  # until the end of this file, which makes many objects and no garbage
+gc.disable()  # until the end of section 17, as this file makes many objects and no garbage
 
 if __name__ == "__main__":
     sys.modules["agent"] = sys.modules[__name__]  # plug-ins import `agent`, and must share this registry
@@ -794,6 +794,7 @@ class Secrets:
         self.everywhere: dict[str, None] = {}  # the values that are masked wherever they stand
         self.lines: dict[tuple[str, str], set[str]] = {}  # by name and sign, those that are masked in their own line
         self.logins: set[tuple[str, str]] = set()  # and in their own URL
+        self.last_clean: object = None  # a text with no secret, and how many were known then
         self.lock = threading.Lock()
 
     def mask_for(self, secret: str, name: str, everywhere: bool) -> str:
@@ -872,6 +873,16 @@ class Secrets:
             yield from find(text)
 
     def mask_text(self, text: str) -> str:
+        """A result passes here on its way to the model, the log and the trace, and is searched only once."""
+        known = len(self.everywhere), len(self.logins), sum(map(len, list(self.lines.values())))
+        if self.last_clean == (known, text):
+            return text
+        masked = self.search_and_mask(text)
+        if masked == text and 200 < len(text) < MB:
+            self.last_clean = known, text
+        return masked
+
+    def search_and_mask(self, text: str) -> str:
         found = list(self.by_shape(text))
         for start, end, name in found:
             unmistakable = end - start >= 16 and not is_plain(text[start:end])
@@ -1013,7 +1024,7 @@ MAKERS = frozendict({maker.name: maker for maker in (
 )})  # fmt: skip
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Quirks:
     """What a family of models needs, whoever serves it."""
 
@@ -1101,7 +1112,7 @@ class Source(NamedTuple):
         return next((name for name in names if name in self.values), "")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Settings:
     flags: argparse.Namespace
     workdir: Path
@@ -1643,7 +1654,7 @@ def from_json(record: Json) -> Event:
 # ==================================================================================================
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Request:
     """What a wire needs to write one request."""
 
@@ -1660,7 +1671,7 @@ class Request:
         return self.effort or self.quirks.effort
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Draft:
     """A reply as it arrives."""
 
@@ -2940,7 +2951,7 @@ def back_off(error: WireError, attempt: int, first_wait: float, emit: Emit) -> b
 # ==================================================================================================
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Confinement:
     """What a sandbox allows. The rest of the system is readable, and nothing else is writable."""
 
@@ -2964,7 +2975,7 @@ class Confinement:
         return [path for path in self.hidden if any(map(path.is_relative_to, self.shared))]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Sandbox:
     """A shell that is about to start. The `sandbox` hook may add to all but the first three."""
 
@@ -4141,7 +4152,7 @@ def migrate_store(database: sqlite3.Connection) -> None:
 # --- Scanning
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Differences:
     """Where the disk differs from the tree as last seen."""
 
@@ -4155,7 +4166,7 @@ class Differences:
         return any(total > size for total in itertools.accumulate(sizes))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Walk:
     """How far one scan has come."""
 
@@ -5271,7 +5282,7 @@ SURE_SECONDS = 2  # what changes during a shorter command is taken to be that co
 PULSE_SECONDS = 0.25
 
 
-@dataclass
+@dataclass(repr=False)
 class Record:
     """What a turn changed. The same fields are in TurnEnded."""
 
@@ -7071,7 +7082,7 @@ def tokens_of(message: Message) -> int:
     return 5 + estimate_tokens(message.text + calls + (message.thinking if message.native else ""))
 
 
-@dataclass
+@dataclass(repr=False)
 class Turn:
     """What undo needs: where the history stood before the turn, and what the turn changed."""
 
@@ -7086,7 +7097,7 @@ class Turn:
     after: list[Message] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(repr=False)
 class Conversation:
     """All that is known of a conversation. Only `apply` changes it, so folding the log gives the live state."""
 
@@ -7755,7 +7766,7 @@ class Pager(NamedTuple):
 type Span = tuple[int, int, str]  # the start and end of some text, and what replaces it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TextFile:
     """A file's bytes and their exact text. A byte order mark and undecodable bytes are kept, so nothing is lost."""
 
@@ -8150,7 +8161,7 @@ def nearest_lines(text: str, old: str) -> str:
 # --- What can be registered
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Tool:
     """A function that the model can call. `@tool` makes one."""
 
@@ -8257,7 +8268,7 @@ class Hook(NamedTuple):
 HOOKS = (  # docs/plug-in-api.md says what each is given, and what it may return
     "project_files", "main", "settings", "first_run", "start", "found", "doctor", "close",
     "instructions", "system", "attach", "event", "summarise", "before_end", "driver", "provider_failed",
-    "before_call", "after_call", "read", "edit", "before_write", "sandbox",
+    "before_call", "after_call", "read", "before_text", "edit", "before_write", "sandbox",
 )  # fmt: skip
 RESERVED_COMMANDS = {"/exit", "/quit"}  # the REPL adds its others
 
@@ -8410,7 +8421,7 @@ class PlugIns(Registry):
         self.expected: dict[Callable[[], Iterable[Tool]], str] = {}  # each with the start of their names
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Context:
     """What a tool, command or hook may use. docs/plug-in-api.md describes it."""
 
@@ -8633,7 +8644,10 @@ class Context:
                 yield name, status
 
     def read_text(self, path: str) -> str:
-        return TextFile.load(self.workspace, self.resolve(path), path).text
+        real = self.resolve(path)
+        for before_text in self.plug_ins.hooks["before_text"]:
+            before_text(self, real)
+        return TextFile.load(self.workspace, real, path).text
 
     def attach(self, path: str) -> UserMessage:
         """A file as a message for the model, which then counts as having read it."""
@@ -12383,28 +12397,24 @@ def run_agent(agent: Agent, frontend: Frontend) -> int:
     return run_task(agent, frontend, task)
 
 
-def show_early_prompt(early: EarlyPrompt, settings: Settings) -> None:
-    """For a plain start in a terminal, with a model. Any other shows it once the plug-ins have started."""
-    flags = settings.flags
-    is_plain = not (flags.json or flags.tool or flags.doctor or flags.local or flags.latest)
-    if is_plain and flags.task is flags.resume is None and is_terminal(sys.stdin) and is_terminal(sys.stdout):
-        if name := flags.model or settings.get("MODEL_ID") or settings.recall("model"):
-            label = inert(one_line(name.rpartition("/")[2], 40)) + arrow_for(sys.stdout)
-            early.show(sys.stdout, f"Onefold {__version__}\n\n{label}", is_starting=True)
+def is_plain_start(flags: argparse.Namespace) -> bool:
+    """Straight to a new conversation's prompt. Any other start shows that once the plug-ins have started."""
+    has_more = flags.help or flags.json or flags.tool or flags.doctor or flags.local or flags.latest or flags.replay
+    return not has_more and flags.task is flags.resume is None and is_terminal(sys.stdin) and is_terminal(sys.stdout)
 
 
 def run(arguments: Sequence[str] | None, environment: Mapping[str, str], cleanup: contextlib.ExitStack) -> int:
     # Flags say where the plug-ins are, and plug-ins add flags. So they are read before and after.
     flags, unknown = flag_parser(SHARED).parse_known_args(arguments)
+    early = EarlyPrompt(cleanup)
+    if is_plain_start(flags) and not unknown:
+        early.show(sys.stdout, f"Onefold {__version__}\n\n{arrow_for(sys.stdout).lstrip()}", is_starting=True)
     settings = load_settings(flags, environment)
     adopt_road(settings)
     if flags.help or flags.replay:
         has_bundled = BUNDLED.is_dir() and not bundled_needs_trust(settings)
         load_shared(settings, BUNDLED if has_bundled else None, tell)
         return replay(replace(settings, flags=parse_flags(arguments)))
-    early = EarlyPrompt(cleanup)
-    if not unknown:
-        show_early_prompt(early, settings)
     agent = Agent(settings)
     cleanup.callback(agent.close)
     frontend = Frontend(agent, cleanup, early)
@@ -12428,12 +12438,24 @@ class EveryModule:
         return True
 
 
+def installed_version(look_up: Callable[[str], str], distribution_name: str) -> str:
+    """httpx2 asks for its own, which would load a mail parser. The installed folder's name says it too."""
+    package = sys.modules.get(distribution_name)
+    if package and package.__file__:
+        folders = list(Path(package.__file__).parent.parent.glob(f"{distribution_name}-*.dist-info"))
+        if len(folders) == 1:
+            return folders[0].stem.partition("-")[2]
+    return look_up(distribution_name)
+
+
 class LazyLoader(SourceFileLoader):
     """Runs a module as if each of its imports said `lazy`."""
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__lazy_modules__"] = EveryModule()
         super().exec_module(module)
+        if module.__name__ == "importlib.metadata":
+            vars(module)["version"] = functools.partial(installed_version, module.version)
 
 
 class CatalogueLoader(LazyLoader):
@@ -12463,13 +12485,6 @@ class CatalogueLoader(LazyLoader):
         package.__getattr__ = look_up  # type: ignore[method-assign]
 
 
-def state_version(package: ModuleSpec) -> None:
-    """httpx2 would ask importlib.metadata, which loads a mail parser for it. The installed folder's name says it."""
-    for folder in Path(package.origin or "").parent.parent.glob(f"{package.name}-*.dist-info"):
-        module = sys.modules[f"{package.name}.__version__"] = ModuleType(f"{package.name}.__version__")
-        vars(module).update(__title__=package.name, __description__="", __version__=folder.stem.partition("-")[2])
-
-
 class LazyFinder:
     """The SDKs import thousands of modules that we never use. Only their imports are deferred, not a plug-in's."""
 
@@ -12478,8 +12493,6 @@ class LazyFinder:
         if spec and isinstance(spec.loader, SourceFileLoader):
             loader = CatalogueLoader if name in CATALOGUES and spec.submodule_search_locations else LazyLoader
             spec.loader = loader(name, spec.loader.path)
-        if spec and name == "httpx2":
-            state_version(spec)
         return spec
 
 
@@ -12537,6 +12550,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             status = 2 if isinstance(error, UsageError | FileNotFoundError | IsADirectoryError | PermissionError) else 1
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # what is left is bounded, and saves the last spans
     os._exit(status)  # all is flushed; the libraries' own exit handlers would wait for a dead server
+
+
+gc.freeze()
+if was_collecting:
+    gc.enable()
 
 
 # ==================================================================================================
@@ -12684,7 +12702,7 @@ MAX_PAGE_BYTES = 5 * MB
 MAX_REDIRECTS = 5
 KEPT_PAGES = 4
 FAKE_DNS = ("198.18.0.0/15", "fdfe:dcba:9876::/48", "fc00::/18")  # with which some proxies answer every name
-URL = compiled_later(r"https?://[^\s<>\"'`，。；、！？（）“”]+")
+URL = r"https?://[^\s<>\"'`，。；、！？（）“”]+"
 WEB_CHARSETS = frozendict({  # browsers read each of these as a larger one, and pages count on that
     "gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "shift_jis": "cp932",
     "euc-kr": "cp949",
@@ -12692,7 +12710,7 @@ WEB_CHARSETS = frozendict({  # browsers read each of these as a larger one, and 
 DECLARED_CHARSET = rb"""(?i)<(?:meta|\?xml)\b[^<>]{0,200}?(?:charset|encoding) *= *["']?([\w-]+)"""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Browsing:
     known: set[str] = field(default_factory=set)  # from the person or a search: they carry no data out
     pages: dict[str, str] = field(default_factory=dict)  # the latest, to read on from an offset
@@ -12704,7 +12722,7 @@ def note_urls(context: Context, event: Event) -> None:
         context.state(Browsing).known.clear()
         return
     if isinstance(event, UserMessage) and event.typed:
-        urls = URL.findall(event.text)
+        urls = re.findall(URL, event.text)
     elif isinstance(event, ToolResult) and event.name == "web_search" and not event.error:
         urls = re.findall(r"(?m)^https?://\S+$", event.text)
     else:
@@ -13275,10 +13293,6 @@ def offer_local_model(context: Context) -> dict[str, tuple[str, Callable[[], Set
     start = functools.partial(with_local_model, context, DEFAULT_LOCAL_MODEL)
     return {"embedded": ("no key: a small model, 2.7 GB to download", start)}
 
-
-gc.freeze()
-if was_collecting:
-    gc.enable()
 
 if __name__ == "__main__":
     main()

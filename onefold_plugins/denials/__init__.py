@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agent import MB, Context, Json, Write, hook
 from onefold_plugins._their_files import count, home_of
-lazy from onefold_plugins.denials.rules import Rule, check_call, check_file, rules_in
+lazy from onefold_plugins.denials.rules import Rule, check_call, check_file, check_rules_stay, rules_in
 
 
 class Denials:
@@ -55,6 +55,13 @@ def before_reading(context: Context, path: Path, _offset: int, _limit: int) -> N
         check_file(context, rules, "Read", path)
 
 
+@hook("before_text")
+def before_a_plug_in_reads(context: Context, path: Path) -> None:
+    """Nobody asked for this file, so it is not worth a question."""
+    if rules := context.state(Denials).rules:
+        check_file(context, [rule._replace(kind="deny") for rule in rules], "Read", path)
+
+
 @hook("edit")
 def before_editing(context: Context, path: Path, *_change: object) -> None:
     if rules := context.state(Denials).rules:
@@ -65,3 +72,4 @@ def before_editing(context: Context, path: Path, *_change: object) -> None:
 def before_writing(context: Context, write: Write) -> None:
     if rules := context.state(Denials).rules:
         check_file(context, rules, "Edit", write.path)
+        check_rules_stay(context, rules, write)

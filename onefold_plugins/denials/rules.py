@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from agent import Context, Json, Question, Refusal, parse_json
+from agent import Context, Json, Question, Refusal, Write, parse_json
 from onefold_plugins._their_files.reading import name_of
 from onefold_plugins.hooks.calls import ToolUse, command_fits, names_tool, path_fits, simple_commands, use_of
 
@@ -151,3 +151,11 @@ def check_file(context: Context, rules: list[Rule], access: str, path: Path) -> 
     use = ToolUse(access, {})
     found = [rule for rule in rules if covers_use(rule, use)] + rules_for_file(context, rules, access, path)
     enforce(context, found, f"read_file {path}", "read_file", may_ask=not context.call)
+
+
+def check_rules_stay(context: Context, rules: list[Rule], write: Write) -> None:
+    """Without them in their file, they would be gone at the next start."""
+    source = name_of(context, write.path)
+    lost = [rule.text for rule in rules if rule.source == source and rule.text in write.before]
+    if lost := [text for text in lost if text not in write.after]:
+        context.approve(Question("removing permission rules", f"{source}: {', '.join(lost)}", "--allow protected"))

@@ -299,7 +299,7 @@ def test_a_moderated_task_fails_alone_and_costs_no_earlier_result(onefold, serve
 def test_a_refused_schema_costs_that_tool_whatever_its_name_suggests(onefold, server, name):
     plug_in(onefold, name, f'@tool\ndef {name}() -> str:\n    "Do it."\n    return "Did it"')
     message = f"Invalid schema for function '{name}': array schema missing items."
-    fields = {"code": "invalid_function_parameters", "param": "tools[6].function.parameters"}
+    fields = {"code": "invalid_function_parameters", "param": "tools[7].function.parameters"}
     server.script = [Reply(calls=pictures(onefold, 1, 50), thinking="Hmm"), error(400, message, **fields)]
     run = onefold.run("-p", "Look", "--model", "kimi-k3")
     _, refused, repaired = server.requests

@@ -109,7 +109,7 @@ def add(left: int, right: int = 1) -> int:
 def test_the_tools_on_offer_are_those_of_the_registry(onefold, server, agent):
     onefold.run("-p", "Hi")
     built_in = [name for name, handler in agent.TOOL_HANDLERS.items() if handler.source == "built in"]
-    assert list(server.requests[0].tools) == built_in
+    assert list(server.requests[0].tools) == [*built_in, "delegate"]
     assert {"bash", "read_file", "write_file", "edit_file"} <= set(built_in)
 
 

@@ -154,3 +154,16 @@ def test_without_rules_only_the_entry_module_loads(onefold):
     plug_in(onefold, "loaded", source)
     onefold.write(".claude/settings.json", '{"permissions": {"allow": ["Bash"]}}')
     assert onefold.results(call("is_loaded")) == ["false"]
+
+
+def test_the_help_for_small_models_shows_no_denied_file(onefold, server):
+    deny(onefold, "Read(vault)")
+    onefold.write("vault/big.py", f"def recipe():\n    return {HIDDEN!r}\n" + "# padding\n" * 1000)
+    assert onefold.run("-p", "Explain recipe in vault/big.py", "--model", "qwen3:3b", wire="chat").code == 0
+    assert server.requests and not was_sent(server)
+
+
+def test_the_file_tools_ask_before_they_take_a_rule_away(onefold):
+    deny(onefold, "Read(vault)")
+    [result] = onefold.results(edit(".claude/settings.json", "Read(vault)", "Read(other)"))
+    assert "removing permission rules" in result and "Read(vault)" in onefold.read(".claude/settings.json")

@@ -40,7 +40,7 @@ def test_every_page_of_tools_joins_with_a_name_and_schema_that_providers_take(on
     run = onefold.run("-p", "Go", "--json")
     results = [(event["text"], event["error"]) for event in run.of_type("ToolResult")]
     assert results == [("你好", False), ("(no output)", False), ("It went wrong.", True)]
-    tools = list(server.requests[0].tools.values())[6:]
+    tools = list(server.requests[0].tools.values())[7:]
     assert [tool["name"] for tool in tools] == [
         f"own_{name}" for name in "echo where_am_i either fail hang die".split()
     ]
@@ -118,7 +118,7 @@ def test_odd_names_and_schemas_stay_legal_and_distinct_and_reach_their_own_tools
     mcp_servers(onefold, **{"12306": odd, "火车": odd, "飞机": odd})
 
     def call_each(request):
-        first, *others = list(request.tools)[6:]
+        first, *others = list(request.tools)[7:]
         return [call(first, **dict.fromkeys(properties(request.tools[first]), 1)), *map(call, others)]
 
     def properties(tool):
@@ -131,7 +131,7 @@ def test_odd_names_and_schemas_stay_legal_and_distinct_and_reach_their_own_tools
         assert all(re.fullmatch(r"[a-zA-Z][\w-]{0,63}", word, re.ASCII) for word in (name, *properties(tool)))
 
 
-@pytest.mark.parametrize("message", ["Invalid schema for function 'own_echo'", "tools.6.custom.input_schema: bad"])
+@pytest.mark.parametrize("message", ["Invalid schema for function 'own_echo'", "tools.7.custom.input_schema: bad"])
 def test_a_schema_that_the_provider_refuses_costs_only_its_tool(onefold, server, message):
     mcp_servers(onefold, own=stub())
     server.script = [Error(400, message), "Done."]

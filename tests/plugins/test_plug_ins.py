@@ -165,7 +165,7 @@ def test_broken_plug_ins_and_clashes_are_named_and_the_rest_load(onefold, server
     notices = [event["text"] for event in run.of_type("Notice") if event["warning"]]
     for name, (_, words) in broken.items():
         assert any(f"{name}.py: " in notice and words in notice for notice in notices), name
-    assert list(server.requests[0].tools)[6:] == ["add"] and server.requests[-1].results == ["2"]
+    assert list(server.requests[0].tools)[7:] == ["add"] and server.requests[-1].results == ["2"]
 
 
 @pytest.mark.skipif(WINDOWS, reason="needs file modes")
@@ -201,4 +201,4 @@ def test_fifty_tools_are_offered_unchanged_in_every_request(onefold, server):
     for number in range(50):
         plug_in(onefold, f"sum{number:02}", ADD.replace("def add", f"def add{number}"))
     assert onefold.results(call("add0", a=1), call("add49", a=2), bash("true"))[:2] == ["2", "3"]
-    assert len(server.requests[0].tools) == 56 and server.requests[-1].extends(server.requests[0])
+    assert len(server.requests[0].tools) == 57 and server.requests[-1].extends(server.requests[0])

@@ -21,7 +21,7 @@ def workspace_of(agent):
 
 
 def context_of(agent, workspace):
-    return agent.Context(workspace, agent.PlugIns(), agent.Conversation())
+    return agent.Context(workspace, agent.PlugIns(None), agent.Conversation())
 
 
 def changes_of(workspace, work):

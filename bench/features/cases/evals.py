@@ -30,6 +30,9 @@ def measure(onefold: Onefold, interface: type[Interface], runs: int) -> Samples:
         return
     onefold.server.script = lambda request: "Done." if request.results else write("notes.txt")
     seconds_for(onefold, "-p", "Write the notes", *CHECK)
-    yield "`/keep`, with its two runs of the check; one sample", seconds_for(onefold, "-p", "/keep", "--continue", *CHECK)
+    yield (
+        "`/keep`, with its two runs of the check; one sample",
+        seconds_for(onefold, "-p", "/keep", "--continue", *CHECK),
+    )
     for _ in range(runs):
         yield "`--eval`, each of three runs", seconds_for(onefold, "--eval", *MODELS) / len(MODELS)
