@@ -6807,6 +6807,20 @@ def overwritten_by(step: Step) -> Iterator[Path]:
             yield from (step.folder / match for match in glob.glob(word, root_dir=step.folder))
 
 
+def keep_unwatched(workspace: Workspace, step: Step) -> None:
+    """Files that it names and writes over where no scan looks: in a build's output, or in an added folder."""
+    paths = list(overwritten_by(step))
+    if step.program in ("sed", "perl") and any(re.match(r"-\w*i|--in-place", word) for word in step.words):
+        paths += [step.folder / match for word in step.operands for match in glob.glob(word, root_dir=step.folder)]
+    outputs = tuple(workspace.snapshots.outputs)
+    for real in map(Path.resolve, filter(os.path.isfile, paths)):
+        is_unwatched = not real.is_relative_to(workspace.workdir) or workspace.snapshots.name_of(real).startswith(
+            outputs
+        )
+        if is_unwatched and workspace.is_in_roots(real) and real.stat().st_size <= MAX_FILE and not workspace.read_only:
+            workspace.turn.keep(real)
+
+
 def check_can_work(step: Step, shell: str) -> None:
     """Raise for a command that would do harm or hang, and could do nothing else."""
     program = step.program
@@ -6846,6 +6860,7 @@ def danger_of_command(workspace: Workspace, command: str) -> str:
         targets = deleted_by(step)
         if targets and (reason := lost_by_deleting(workspace, step.folder, targets)):
             return reason
+        keep_unwatched(workspace, step)
         if not workspace.turn.protect(overwritten_by(step)):
             return "overwrites a file that is too large for undo to copy"
     return ""
@@ -7030,7 +7045,7 @@ def run_command(workspace: Workspace, command: str, timeout: float, access: Acce
         raise
     workspace.check_protected(command, ran.output, may_discard)
     for root in () if workspace.read_only else workspace.roots[1:]:
-        workspace.turn.record.left[f"whatever commands changed in {root}"] = ""
+        workspace.turn.record.left[f"whatever else commands changed in {root}"] = ""
 
     notes = list(sandbox_notes(workspace, command, access, ran))
     if ran.status is None:

@@ -195,4 +195,17 @@ def test_undo_names_an_added_folder_that_commands_may_have_changed(onefold, serv
     server.script = [bash(f"touch {onefold.outside.as_posix()}/new"), "Done."]
     repl = onefold.repl("--add-dir", onefold.outside)
     repl.ask("Go")
-    assert "Left alone: whatever commands changed in" in repl.ask("/undo")
+    assert "Left alone: whatever else commands changed in" in repl.ask("/undo")
+
+
+@linux_only
+def test_a_file_that_a_command_names_is_covered_in_a_builds_output_and_in_an_added_folder(onefold, server):
+    onefold.write(".gitignore", "dist/\n")
+    onefold.commit_all()
+    paths = [onefold.write("dist/notes.txt", "mine"), onefold.write(onefold.outside / "lib.py", "mine")]
+    server.script = [bash(f"echo other > dist/notes.txt; sed -i s/mine/other/ {onefold.outside}/*.py"), "Done."]
+    repl = onefold.repl("--add-dir", onefold.outside)
+    repl.ask("Go")
+    assert [path.read_text().strip() for path in paths] == ["other", "other"]
+    repl.ask("/undo")
+    assert [path.read_text() for path in paths] == ["mine", "mine"]
