@@ -21,7 +21,7 @@ OUTSIDE_TITLE = r"(?:~|/|\.\./|[A-Za-z]:\\).*:\n```"  # how an attached file's m
 FIRST_COMMIT = (
     "git init -q --template= -b main && git add -A -- . ':(exclude,glob)**/.env' ':(exclude,glob)**/.env.*' && "
     "git -c user.name=Onefold -c user.email=onefold@localhost -c commit.gpgsign=false -c gc.auto=0 "
-    "commit -q --no-verify --allow-empty -m Start"
+    "commit -q --no-verify --allow-empty -m Start && git repack -adq"  # one pack is quick to copy for each run
 )
 
 
