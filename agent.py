@@ -1188,11 +1188,9 @@ class Settings:
 
     def may_be_foreign(self, provider: Provider) -> bool:
         """A key and an address that only the environment has may be any program's, so they give no default model."""
-        in_environment = (
-            self.sources_for(provider.names("API_KEY"), provider.names("BASE_URL"))[1].kind == "environment"
-        )
+        _, source = self.sources_for(provider.names("API_KEY"), provider.names("BASE_URL"))
         is_known = provider.name in (*MAKERS, "gateway") or self.get(f"{provider.prefix}_WIRE")
-        return in_environment and not is_known
+        return source.kind == "environment" and not is_known
 
     def wire_of(self, provider: Provider, url: str) -> str:
         usual = provider.wire
@@ -4178,14 +4176,19 @@ class Walk:
 
 
 type Listing = dict[str, os.DirEntry[str]]
+type ScanKind = Literal["start", "between", "command"]
 
 
 class Snapshots:
     """The workdir's files as last seen, each with a way to get its content back. Nothing here changes a .git."""
 
-    def __init__(self, workdir: Path, file: Path, excluded: Sequence[Path]) -> None:
-        self.workdir, self.store = workdir, Store(file)
-        self.excluded = {self.name_of(path) for path in excluded if path.is_relative_to(workdir)}
+    def __init__(self, workdir: Path, store: Store, private: Sequence[Path], is_added: bool = False) -> None:
+        self.workdir = workdir
+        self.store = store
+        self.private = private
+        self.excluded = {self.name_of(path) for path in private if path.is_relative_to(workdir)}
+        self.is_added = is_added  # then the store has its contents, but not its tree
+        self.added: dict[Path, Snapshots] = {}  # of the other folders that commands may change
         self.folders: Folders = {}
         self.watcher: Watcher | None = None
         self.repository: Repository | None = None
@@ -4207,19 +4210,43 @@ class Snapshots:
     def special_names(self) -> list[str]:
         return [folder + name for folder, names in list(self.special.items()) for name in names]
 
-    def scan(
-        self, kind: Literal["start", "between", "command"], killed_turn: float | None = None, as_of: float = 0
-    ) -> Json:
-        """Bring the tree up to date, and return the changes. Only a command's are sure to be in the store."""
-        as_of = as_of or time.time()
-        if self.too_many or self.is_off:
+    def cover(self, folders: Collection[Path]) -> None:
+        """From now on these folders too, each once. They are named by their whole paths."""
+        outer = [folder for folder in folders if {self.workdir, *folders}.isdisjoint(folder.parents)]
+        with self.store.lock:
+            for folder in self.added.keys() - outer:
+                self.added.pop(folder).close()
+            for folder in outer:
+                if folder not in self.added and not holds_home(folder):
+                    self.added[folder] = Snapshots(folder, self.store, [*self.private, self.workdir], is_added=True)
+
+    def covers(self, path: Path) -> bool:
+        """Whether a scan would find a change there."""
+        tree = next((tree for tree in self.trees() if path.is_relative_to(tree.workdir)), None)
+        return bool(tree and not tree.too_many and not tree.name_of(path).startswith(tuple(tree.outputs)))
+
+    def trees(self) -> list[Snapshots]:
+        return [self, *self.added.values()]
+
+    def scan(self, kind: ScanKind, killed_turn: float | None = None, as_of: float = 0) -> Json:
+        """Bring the trees up to date, and return the changes. Only a command's are sure to be in the store."""
+        if self.is_off:
+            return {}
+        changes = self.scan_tree(kind, killed_turn, as_of or time.time())
+        for tree in self.trees()[1:]:
+            found = tree.scan_tree(kind if tree.watcher else "start")
+            changes |= {(tree.workdir / name).as_posix(): pair for name, pair in found.items()}
+        return changes
+
+    def scan_tree(self, kind: ScanKind, killed_turn: float | None = None, as_of: float = 0) -> Json:
+        if self.too_many:
             return {}
         with self.store.transaction() as database:
             try:
                 if killed_turn is not None or not self.watcher:
                     self.load(killed_turn)
                 changes = self.update(kind, rejudge=kind == "start" or killed_turn is not None)
-                if changes:
+                if changes and not self.is_added:
                     database.execute("INSERT INTO found VALUES (?, ?)", [as_of, json.dumps(changes)])
                 database.commit()
             except BaseException:
@@ -4229,7 +4256,7 @@ class Snapshots:
 
     def load(self, killed_turn: float | None) -> None:
         self.close()
-        self.folders = self.store.load(killed_turn)
+        self.folders = {} if self.is_added else self.store.load(killed_turn)
         self.watcher = Watcher(self.workdir)
         for entries in self.folders.values():
             for name, (_, digest, mode) in entries.items():
@@ -4258,9 +4285,12 @@ class Snapshots:
         if repository and not is_first and index != self.checked_index:
             self.copy_unheld(functools.cache(repository.blob_ids))
         self.checked_index = index
-        rows = {folder: self.folders.get(folder, {}) for folder in found.folders}
-        save_folders(self.store.database, rows)
+        self.save(found.folders)
         return changes
+
+    def save(self, folders: Collection[str]) -> None:
+        if folders and not self.is_added:
+            save_folders(self.store.database, {folder: self.folders.get(folder, {}) for folder in folders})
 
     def compare(self, rejudge: bool) -> Differences:
         """List each folder that may have changed. Possible outputs wait, to be judged together."""
@@ -4485,23 +4515,24 @@ class Snapshots:
 
     def copy_unheld(self, blob_ids: Callable[[], Collection[str]]) -> None:
         """Copy the files whose blobs are not among these, as git may not have them for long."""
-        with self.store.transaction() as database:
-            changed = {}
+        with self.store.transaction():
+            changed = set()
             for folder, entries in self.folders.items():
                 for name, (known, digest, mode) in entries.items():
                     blob_id = blob_id_in(digest)
                     if blob_id and blob_id not in blob_ids():
                         version = self.read(self.workdir / folder / name, mode, large=False)
                         entries[name] = (known, *version)
-                        changed[folder] = entries
-            save_folders(database, changed)
+                        changed.add(folder)
+            self.save(changed)
 
     def prune(self, changes: Json) -> None:
         """Spares what the tree and these changes need."""
 
         def needed() -> set[str]:
             versions = filter(None, itertools.chain(*changes.values()))
-            return {entry[1] for _, entry in self.entries()} | {digest for digest, _ in versions}
+            entries = (*tree.entries() for tree in self.trees())
+            return {entry[1] for _, entry in entries} | {digest for digest, _ in versions}
 
         self.store.prune(needed)
 
@@ -5360,6 +5391,13 @@ class TurnChanges:
 
         self.ready = in_background(prepare)
 
+    def cover(self, folders: Collection[Path]) -> None:
+        """In a turn, a newly added folder needs its snapshot before the next command."""
+        self.snapshots.cover(folders)
+        for tree in self.snapshots.trees()[1:]:
+            if self.under_way and not (tree.watcher or self.snapshots.is_off):
+                tree.scan_tree("start")
+
     def lasting_state(self) -> dict[str, object]:
         snapshots = self.snapshots
         state: dict[str, object] = dict(snapshots.repository.state()) if snapshots.repository else {}
@@ -6190,7 +6228,8 @@ class Workspace:
         self.configure(settings)
 
         store = settings.data_folder / "snapshots" / f"{settings.folder_id}.sqlite"
-        self.snapshots = Snapshots(self.workdir, store, [*self.private, self.scratch])
+        self.snapshots = Snapshots(self.workdir, Store(store), [*self.private, self.scratch])
+        self.snapshots.cover(self.roots[1:])
         self.safety_copy: SafetyCopy | None = None
         self.closing = threading.Event()
         self.held = contextlib.ExitStack()
@@ -6308,11 +6347,10 @@ class Workspace:
                 self.shells.running = usual
 
     def secret_files_beyond(self) -> Iterator[Path]:
-        """In shared folders, build folders and the rest of the repository, which no snapshot visits. Searched once."""
+        """In shared, added and build folders, and in the rest of the repository. Each is searched once."""
         snapshots = self.snapshots
         tops = [*self.shared, *(self.workdir / folder for folder in list(snapshots.outputs))]
-        if self.above and not holds_home(self.above[-1]):
-            tops.append(self.above[-1])
+        tops += itertools.filterfalse(holds_home, [*self.roots[1:], *self.above[-1:]])
         for top in [*tops, self.workdir] if snapshots.too_many else tops:
             if top not in self.searched:
                 self.searched[top] = list(secret_files_below(top, self.workdir))
@@ -6376,6 +6414,7 @@ class Workspace:
         if roots != self.roots:
             with self.with_consent():  # which first puts back what a job has changed
                 self.roots = roots
+            self.turn.cover(roots[1:])
         elif not all(map(os.path.exists, self.enforced)):
             self.find_protected()
 
@@ -6641,9 +6680,8 @@ class Workspace:
                     twins = (twin for twin, other in walk(self.workdir) if os.path.samestat(status, other))
                     earlier = (record.changes.get(twin, [after])[0] for twin in twins if twin not in record.left)
                     if any(version not in (before, None) for version in earlier):
-                        path.copy(path.with_name(f".onefold-{os.urandom(6).hex()}"), preserve_metadata=True).replace(
-                            path
-                        )
+                        draft = path.with_name(f".onefold-{os.urandom(6).hex()}")
+                        path.copy(draft, preserve_metadata=True).replace(path)
 
     def undo(self, record: Record) -> Undone:
         """Take back a turn's changes. The person is asked, once, about those that may be theirs."""
@@ -6687,7 +6725,8 @@ class Workspace:
                 self.warn(fault)
             copy.close()
         if self.snapshots.store.lock.acquire(blocking=False):  # a scan must not hold up the exit
-            self.snapshots.close()
+            for tree in self.snapshots.trees():
+                tree.close()
             self.snapshots.store.close()
             self.held.close()
             self.snapshots.store.lock.release()
@@ -6730,6 +6769,11 @@ class Step(NamedTuple):
     @property
     def program(self) -> str:
         return program_of(self.words[0])
+
+    def matches(self) -> Iterator[Path]:
+        """The files that its operands name."""
+        for word in self.operands:
+            yield from (self.folder / match for match in glob.glob(word, root_dir=self.folder))
 
 
 def steps_of(workspace: Workspace, command: str) -> Iterator[Step]:
@@ -6775,8 +6819,8 @@ def lost_by_deleting(workspace: Workspace, folder: Path, targets: list[str]) -> 
                 return "deletes git history or the whole workdir"
             if path.is_relative_to(workspace.workdir):
                 prefixes.add(f"{workspace.snapshots.name_of(path)}/")
-            elif not workspace.shells.sandbox or any(map(path.is_relative_to, workspace.roots)):
-                return "deletes files outside the workdir, which undo does not cover"
+            elif not workspace.shells.sandbox or workspace.is_in_roots(path):
+                return "deletes files outside the workdir"
     return lost_in_workdir(workspace, tuple(prefixes))
 
 
@@ -6803,21 +6847,19 @@ def overwritten_by(step: Step) -> Iterator[Path]:
     elif step.program == "dd":
         yield from (step.folder / word[3:] for word in step.operands if word.startswith("of="))
     elif step.program in OVERWRITERS:
-        for word in step.operands:
-            yield from (step.folder / match for match in glob.glob(word, root_dir=step.folder))
+        yield from step.matches()
 
 
-def keep_unwatched(workspace: Workspace, step: Step) -> None:
-    """Files that it names and writes over where no scan looks: in a build's output, or in an added folder."""
-    paths = list(overwritten_by(step))
+def edited_by(step: Step) -> Iterator[Path]:
     if step.program in ("sed", "perl") and any(re.match(r"-\w*i|--in-place", word) for word in step.words):
-        paths += [step.folder / match for word in step.operands for match in glob.glob(word, root_dir=step.folder)]
-    outputs = tuple(workspace.snapshots.outputs)
+        yield from step.matches()
+
+
+def keep_unwatched(workspace: Workspace, paths: Iterable[Path]) -> None:
+    """Those of these files that no scan looks at, such as a build's output."""
     for real in map(Path.resolve, filter(os.path.isfile, paths)):
-        is_unwatched = not real.is_relative_to(workspace.workdir) or workspace.snapshots.name_of(real).startswith(
-            outputs
-        )
-        if is_unwatched and workspace.is_in_roots(real) and real.stat().st_size <= MAX_FILE and not workspace.read_only:
+        may_change = workspace.is_in_roots(real) and not workspace.read_only
+        if may_change and not workspace.snapshots.covers(real) and real.stat().st_size <= MAX_FILE:
             workspace.turn.keep(real)
 
 
@@ -6860,8 +6902,9 @@ def danger_of_command(workspace: Workspace, command: str) -> str:
         targets = deleted_by(step)
         if targets and (reason := lost_by_deleting(workspace, step.folder, targets)):
             return reason
-        keep_unwatched(workspace, step)
-        if not workspace.turn.protect(overwritten_by(step)):
+        overwritten = list(overwritten_by(step))
+        keep_unwatched(workspace, [*overwritten, *edited_by(step)])
+        if not workspace.turn.protect(overwritten):
             return "overwrites a file that is too large for undo to copy"
     return ""
 
@@ -7037,7 +7080,8 @@ def run_command(workspace: Workspace, command: str, timeout: float, access: Acce
     try:
         with consent, workspace.turn.watching():
             if (is_outside or may_discard) and ERASES_BLOBS.search(command):
-                workspace.snapshots.copy_unheld(set)
+                for tree in workspace.snapshots.trees():
+                    tree.copy_unheld(set)
             ran = workspace.shells.execute(command, timeout, access, tokens)
         workspace.turn.background |= ran.lingers or bool(IN_BACKGROUND.search(command))
     except KeyboardInterrupt as interrupt:
@@ -7045,7 +7089,8 @@ def run_command(workspace: Workspace, command: str, timeout: float, access: Acce
         raise
     workspace.check_protected(command, ran.output, may_discard)
     for root in () if workspace.read_only else workspace.roots[1:]:
-        workspace.turn.record.left[f"whatever else commands changed in {root}"] = ""
+        if not workspace.snapshots.covers(root):
+            workspace.turn.record.left[f"whatever else commands changed in {root}"] = ""
 
     notes = list(sandbox_notes(workspace, command, access, ran))
     if ran.status is None:
@@ -8459,7 +8504,7 @@ class Context:
         """Whether this turn has changed a file so far, or may have where no snapshot looks."""
         turn = self.workspace.turn
         versions = (*pair for pair in turn.record.changes.values())
-        is_partly_blind = turn.snapshots.too_many or len(self.workspace.roots) > 1
+        is_partly_blind = not all(map(turn.snapshots.covers, self.workspace.roots))
         return any(map(is_file, versions)) or (turn.wrote and is_partly_blind)
 
     @property

@@ -148,7 +148,7 @@ def test_a_later_snapshot_reads_only_what_changed(agent, workspace, monkeypatch)
     (workspace.workdir / "b").write_text("changed")
     read, digest_of = [], agent.digest_of
     monkeypatch.setattr(agent, "digest_of", lambda data: read.append(data) or digest_of(data))
-    after_restart = agent.Snapshots(workspace.workdir, workspace.snapshots.store.file, [])
+    after_restart = agent.Snapshots(workspace.workdir, agent.Store(workspace.snapshots.store.file), [])
     after_restart.scan("start")
     after_restart.store.database.close()
     after_restart.close()

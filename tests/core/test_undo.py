@@ -4,9 +4,10 @@ import os
 import threading
 import time
 
+import pytest
 from loopback import wait_until
-from sandboxes import linux_only
-from script import Reply, bash, edit, write
+from sandboxes import answer, linux_only
+from script import Reply, bash, call, edit, write
 from terminal import CTRL_C
 
 
@@ -191,9 +192,49 @@ def test_undoing_a_new_hard_link_leaves_its_source_as_it_was(onefold, server):
     assert (onefold.read("a.txt"), onefold.read("b.txt")) == ("A", "B")
 
 
-def test_undo_names_an_added_folder_that_commands_may_have_changed(onefold, server):
-    server.script = [bash(f"touch {onefold.outside.as_posix()}/new"), "Done."]
-    repl = onefold.repl("--add-dir", onefold.outside)
+REWRITE = """\
+cd "$1" && echo changed > kept.txt && mv gone.txt moved.txt && mkdir new && echo new > new/file.txt
+"""
+
+
+@pytest.mark.parametrize("added", ["by a flag", "by a question"])
+def test_what_a_script_changes_in_an_added_folder_is_undone_and_redone(onefold, server, added):
+    onefold.write("rewrite.sh", REWRITE)
+    for name in ("kept.txt", "gone.txt", "untouched.txt"):
+        onefold.write(onefold.outside / name, name)
+    before = files_in(onefold.outside)
+    rewrite = call("bash", command=f"sh rewrite.sh {onefold.outside}", ask_for=str(onefold.outside))
+    server.script = [rewrite, person_saves(onefold, {onefold.outside / "mine.txt": "mine"})]
+    repl = onefold.repl(*["--add-dir", onefold.outside] * (added == "by a flag"), columns=200)
+    repl.submit("Go")
+    if added == "by a question":
+        answer(repl, "y")
+    repl.wait_for_prompt()
+    after = files_in(onefold.outside)
+    assert after["kept.txt"] == b"changed\n" and "+changed" in repl.ask("/diff")
+    assert "mine.txt (changed while no tool was running)" in repl.ask("/undo")
+    assert files_in(onefold.outside) == before | {"mine.txt": b"mine"}
+    repl.ask("/redo")
+    assert files_in(onefold.outside) == after
+
+
+def test_undo_covers_the_rest_of_the_repository_after_a_restart(onefold, server):
+    onefold.write("app/rewrite.sh", REWRITE)
+    onefold.write("kept.txt", "committed\n" * 200_000)  # enough for git's blobs to stand in for copies
+    onefold.write("gone.txt", "committed")
+    onefold.commit_all()
+    onefold.write("gone.txt", "uncommitted")
+    app = onefold.work / "app"
+    onefold.results(bash("sh rewrite.sh .. && echo own > own.txt"), args=["--add-dir", onefold.work], cwd=app)
+    assert onefold.read("kept.txt") == "changed\n"
+    onefold.repl("--continue", cwd=app).ask("/undo")
+    assert onefold.git("status", "--porcelain") == " M gone.txt\n"
+    assert onefold.read("gone.txt") == "uncommitted"
+
+
+def test_undo_names_an_added_folder_that_is_too_wide_to_cover(onefold, server):
+    server.script = [bash("true"), "Done."]
+    repl = onefold.repl("--add-dir", onefold.home, "--allow", "wide-folder")
     repl.ask("Go")
     assert "Left alone: whatever else commands changed in" in repl.ask("/undo")
 
