@@ -8,14 +8,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent import MB, Context, Json, Write, hook
+from agent import MB, Context, Json, ToolResult, Write, hook
 from onefold_plugins._their_files import count, home_of
-lazy from onefold_plugins.denials.rules import Rule, check_call, check_file, check_rules_stay, rules_in
+lazy from onefold_plugins.denials.keeping import Kept, check_rules_stay, files_with_rules, keep_rules_in
+lazy from onefold_plugins.denials.output import without_denied_files
+lazy from onefold_plugins.denials.rules import Rule, check_call, check_file, rules_in
 
 
 class Denials:
     def __init__(self) -> None:
         self.rules: list[Rule] = []
+        self.files: list[Kept] = []
 
 
 def read_rules(context: Context) -> Iterator[Rule]:
@@ -45,8 +48,20 @@ def count_rules(context: Context) -> list[str]:
 
 @hook("before_call")
 def before_tool(context: Context, name: str, arguments: Json) -> None:
-    if rules := context.state(Denials).rules:
-        check_call(context, rules, name, arguments)
+    state = context.state(Denials)
+    if state.rules:
+        check_call(context, state.rules, name, arguments)
+        state.files = files_with_rules(context, state.rules, arguments["command"]) if name == "bash" else []
+
+
+@hook("after_call")
+def after_tool(context: Context, result: ToolResult) -> str:
+    state = context.state(Denials)
+    if not state.rules:
+        return ""
+    result.text = without_denied_files(context, state.rules, result)
+    files, state.files = state.files, []
+    return "\n".join(keep_rules_in(context, state.rules, kept) for kept in files).strip()
 
 
 @hook("read")
@@ -72,4 +87,4 @@ def before_editing(context: Context, path: Path, *_change: object) -> None:
 def before_writing(context: Context, write: Write) -> None:
     if rules := context.state(Denials).rules:
         check_file(context, rules, "Edit", write.path)
-        check_rules_stay(context, rules, write)
+        check_rules_stay(context, rules, write.path, write.before, write.after)

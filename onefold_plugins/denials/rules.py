@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from agent import Context, Json, Question, Refusal, Write, parse_json
+from agent import Context, Json, Question, Refusal, parse_json
 from onefold_plugins._their_files.reading import name_of
 from onefold_plugins.hooks.calls import ToolUse, command_fits, names_tool, path_fits, simple_commands, use_of
 
 COVERS = frozendict(Read=("Read", "Edit"), Edit=("Edit",), Write=("Edit",))
 CHANGES_ITS_FILES = r"(rm|mv|tee|touch|truncate)\b|sed( .*)? (-\w*i|--in-place)"
 TAKES_FILES = r"(cat|head|tail|less|more|nl|sort|cut|[ef]?grep|rg|sed|awk|jq|diff|strings|base64|xxd|cp|mv|rm) "
+INNER_SCRIPT = r"""\b(?:(?:ba|z|da)?sh(?: +-\w+)* +-\w*c|eval) +(?:'([^']*)'|"((?:[^"\\]|\\.)*+)")"""
 MAX_EXPANDED = 1000  # files for one word with a wildcard
 
 
@@ -27,6 +28,7 @@ class Rule(NamedTuple):
     tool: str
     pattern: str
     source: str
+    file: Path
     anchor: Path  # where /path starts
     folders: tuple[Path, ...]  # where a relative path starts
     exceptions: tuple[str, ...] = ()
@@ -53,7 +55,7 @@ def rules_in(context: Context, path: Path, data: bytes, anchor: Path) -> list[Ru
                     if (earlier.kind, earlier.tool) == (kind, tool):
                         rules[index] = earlier._replace(exceptions=(*earlier.exceptions, pattern[1:]))
             else:
-                rules.append(Rule(kind, parts[0], tool, pattern, source, anchor.resolve(), folders))
+                rules.append(Rule(kind, parts[0], tool, pattern, source, path, anchor.resolve(), folders))
     return rules
 
 
@@ -78,13 +80,20 @@ def covers_host(pattern: str, url: str) -> bool:
     return False
 
 
+def scripts_in(command: str) -> Iterator[str]:
+    """It, and what it hands to another shell."""
+    yield command
+    for single, double in re.findall(INNER_SCRIPT, command):
+        yield from scripts_in(single or double.replace('\\"', '"'))
+
+
 def covers_use(rule: Rule, use: ToolUse) -> bool:
     if not names_tool(rule.tool, use):
         return False
     if rule.pattern in ("", "*"):
         return True
     if use.name == "Bash":
-        return command_fits(rule.pattern, use.input["command"])
+        return any(command_fits(rule.pattern, script) for script in scripts_in(use.input["command"]))
     return use.name == "WebFetch" and covers_host(rule.pattern, use.input["url"])
 
 
@@ -141,7 +150,7 @@ def check_call(context: Context, rules: list[Rule], name: str, arguments: Json) 
         for path in {written, use.path}:
             found += rules_for_file(context, rules, "Edit" if use.changes_file else "Read", path)
     elif use.name == "Bash":
-        for access, path in set(files_in(context, arguments["command"])):
+        for access, path in {*files_in(context, script) for script in scripts_in(arguments["command"])}:
             found += rules_for_file(context, rules, access, path)
     enforce(context, found, f"{name} {use.path or use.input.get('command') or use.input}", name)
 
@@ -151,11 +160,3 @@ def check_file(context: Context, rules: list[Rule], access: str, path: Path) -> 
     use = ToolUse(access, {})
     found = [rule for rule in rules if covers_use(rule, use)] + rules_for_file(context, rules, access, path)
     enforce(context, found, f"read_file {path}", "read_file", may_ask=not context.call)
-
-
-def check_rules_stay(context: Context, rules: list[Rule], write: Write) -> None:
-    """Without them in their file, they would be gone at the next start."""
-    source = name_of(context, write.path)
-    lost = [rule.text for rule in rules if rule.source == source and rule.text in write.before]
-    if lost := [text for text in lost if text not in write.after]:
-        context.approve(Question("removing permission rules", f"{source}: {', '.join(lost)}", "--allow protected"))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import sys
 
 import mcp_stub
@@ -167,3 +168,73 @@ def test_the_file_tools_ask_before_they_take_a_rule_away(onefold):
     deny(onefold, "Read(vault)")
     [result] = onefold.results(edit(".claude/settings.json", "Read(vault)", "Read(other)"))
     assert "removing permission rules" in result and "Read(vault)" in onefold.read(".claude/settings.json")
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "command",
+    ["rm -r .claude", "echo {} > .claude/settings.json", "sed -i s/deny/allow/ .claude/settings.json",
+     "ln -sf ../../outside/other.json .claude/settings.json"],
+)  # fmt: skip
+def test_a_rule_that_a_command_takes_away_is_put_back(onefold, command):
+    deny(onefold, "Read(vault)")
+    other = onefold.write(onefold.outside / "other.json", "{}")
+    before = onefold.read(".claude/settings.json")
+    [result] = onefold.results(bash(command))
+    assert "put back" in result and "--allow protected" in result
+    assert (onefold.read(".claude/settings.json"), other.read_text()) == (before, "{}")
+
+
+@linux_only
+def test_a_command_may_change_the_rest_of_the_settings_and_with_consent_the_rules(onefold, server):
+    deny(onefold, "Read(vault)", allow=["Bash(ls)"])
+    server.script = [bash("sed -i s/ls/pwd/ .claude/settings.json"), bash("rm .claude/settings.json"), "Done."]
+    repl = onefold.repl()
+    repl.submit("Go")
+    assert "Read(vault)" in answer(repl, "removing", "y") and len(server.requests) == 2
+    repl.wait_for_prompt()
+    assert not (onefold.work / ".claude/settings.json").exists()
+
+
+@linux_only
+def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold):
+    onefold.commit_all()
+    deny(onefold, "Read(vault)")
+    onefold.git("add", ".")
+    onefold.git("commit", "-qm", "Add rules")
+    assert denied(onefold, bash("git checkout -q HEAD~"), read("vault/plan.txt")) == [False, True]
+    assert onefold.git("status", "--porcelain") == ""
+
+
+@linux_only
+def test_searches_and_diffs_show_nothing_of_a_denied_file(onefold, server):
+    deny(onefold, "Read(./vault/**)")
+    onefold.write("vault/my-1-notes.txt", f"plum\n{HIDDEN}\n")
+    onefold.write("zoo.txt", "a plum for all\n")
+    gone = onefold.write("vault/gone.txt", HIDDEN)
+    onefold.commit_all()
+    gone.unlink()
+    onefold.write("vault/plan.txt", f"{HIDDEN}\n\n{HIDDEN}\n")
+    onefold.write("zoo.txt", "another plum for all\n")
+    searches = ["grep -r plum .", 'grep -rn -C1 plum "$PWD"', "git grep plum", "cd .claude && grep -r plum .."]
+    others = ["git diff", "git log -p", "find . -name '*.txt' | xargs head"]
+    results = onefold.results(*map(bash, searches + others))
+    assert not was_sent(server)
+    assert [result for result in results if "plum for all" not in result or "Left out" not in result] == []
+
+
+@linux_only
+def test_the_file_that_has_a_long_output_shows_nothing_of_a_denied_one(onefold, server):
+    def read_the_rest(request):
+        return read(re.search(r"is in (\S+): use", request.results[-1])[1])
+
+    deny(onefold, "Read(./vault/**)")
+    *_, page = onefold.results(bash("grep -r plum .; seq 9000"), read_the_rest)
+    assert "Left out: 1 lines" in page and not was_sent(server)
+
+
+@linux_only
+def test_a_command_inside_another_shell_is_denied(onefold):
+    deny(onefold, "Read(vault)", "Bash(git push *)")
+    lines = ["sh -c 'cat vault/plan.txt'", """bash -ec "sh -c 'git push origin'" """, "sh -c 'cat open.txt'"]
+    assert denied(onefold, *map(bash, lines)) == [True, True, False]

@@ -1,0 +1,71 @@
+"""Rules stay in their files. One that was taken out would be gone at the next start."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from agent import MB, Context, Question, Refusal, decode, parse_json
+from onefold_plugins.denials.rules import Rule
+
+SWITCHES_COMMITS = r"\bgit\b[^;&|\n]* (checkout|switch|bisect|rebase|merge|pull|stash)\b"  # git keeps the rules then
+
+
+class Kept(NamedTuple):
+    """A file with rules, as it was before a command."""
+
+    path: Path
+    real: Path
+    content: bytes
+
+
+def content_of(path: Path) -> bytes:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(MB)
+    return b""
+
+
+def files_with_rules(context: Context, rules: list[Rule], command: str) -> list[Kept]:
+    """The project's, which a command can change."""
+    if re.search(SWITCHES_COMMITS, command):
+        return []
+    files = {rule.file for rule in rules if rule.file.is_relative_to(context.top)}
+    return [Kept(path, path.resolve(), content_of(path)) for path in files]
+
+
+def holds(rule: Rule, settings: str) -> bool:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        listed = parse_json(settings.encode(errors="replace"))["permissions"][rule.kind]
+        return rule.text in str(listed) if isinstance(listed, str) else rule.text in map(str.strip, listed)
+    return False
+
+
+def check_rules_stay(context: Context, rules: list[Rule], path: Path, before: str, after: str) -> None:
+    own = [rule for rule in rules if os.path.realpath(rule.file) == os.path.realpath(path)]
+    if lost := [rule for rule in own if holds(rule, before) and not holds(rule, after)]:
+        subject = f"{lost[0].source}: {', '.join(rule.text for rule in lost)}"
+        context.approve(Question("removing permission rules", subject, "--allow protected"))
+
+
+def keep_rules_in(context: Context, rules: list[Rule], kept: Kept) -> str:
+    """After a command: put the file back, unless it still has its rules or the person agrees. Returns a note."""
+    if (after := content_of(kept.path)) == kept.content:
+        return ""
+    try:
+        check_rules_stay(context, rules, kept.path, decode(kept.content), decode(after))
+    except Refusal as refusal:
+        put_back(kept)
+        return f"[The command took rules out of {context.name_of(kept.path)}, so that was put back. {refusal}]"
+    return ""
+
+
+def put_back(kept: Kept) -> None:
+    """Never through a link that the command made, which could lead anywhere."""
+    for step in (kept.path.parent, kept.path):
+        if step.is_symlink() and kept.path.resolve() != kept.real:
+            step.unlink()
+    kept.path.parent.mkdir(exist_ok=True)
+    kept.path.write_bytes(kept.content)
