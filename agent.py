@@ -86,6 +86,7 @@ from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Protocol, Text
 lazy import ast  # a SyntaxError here means that this Python is older than 3.15
 lazy import asyncio
 lazy import base64
+lazy import binascii
 lazy import bisect
 lazy import ctypes
 lazy import difflib
@@ -677,6 +678,9 @@ STAND_IN = compiled_later(  # what documents, templates and code put where a sec
     r"|(your|my)[_-]?(api|token|key)"
     r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
 )
+ENCODED = compiled_later(
+    r"[A-Za-z0-9+/]{16,}+(?:(?<=[A-Za-z0-9+/]{60})\r?\n[A-Za-z0-9+/]++)*+={0,2}"
+)  # perhaps wrapped
 MAX_KNOWN_SECRETS = 2000
 MAX_KEY_BLOCK = 20_000
 type Found = Iterator[tuple[int, int, str]]  # where each secret starts and ends, and its name
@@ -785,6 +789,17 @@ def formatted_tokens(text: str) -> Found:
                 yield *match.span(), name
 
 
+def text_encoded_in(run: str) -> str:
+    """As hexadecimal or as base64. Most such runs are names and digests, whose start tells so at once."""
+    for unpack in (bytes.fromhex, functools.partial(binascii.a2b_base64, padded=False)):
+        with contextlib.suppress(ValueError):
+            codecs.utf_8_decode(unpack(run[:16]))  # which allows a cut character at the end
+            digits = "".join(run.split()).rstrip("=")
+            is_overlong = len(digits) % 4 == 1  # by a word on the next line
+            return unpack(digits[:-1] if is_overlong else digits).decode(errors="replace")
+    return ""
+
+
 class Secrets:
     """Keeps secrets from the model, the log and traces, by value and by shape. Each is shown as [hidden:NAME]."""
 
@@ -868,8 +883,15 @@ class Secrets:
                 pattern = rf"(?<![a-zA-Z\d]){pattern}(?![a-zA-Z\d])"
             yield from ((*match.span(), "") for match in re.finditer(pattern, text))
 
+    def encoded_secrets(self, text: str) -> Found:
+        """Such as the login in a header that `curl -v` shows, or a Kubernetes secret."""
+        for run in ENCODED.finditer(text):
+            if (plain := text_encoded_in(run[0])) and self.search_and_mask(plain) != plain:
+                yield *run.span(), "ENCODED"
+
     def by_shape(self, text: str) -> Found:
-        for find in (key_lines, formatted_tokens, self.url_passwords, self.assigned_secrets, self.assigned_in_notebook):
+        assignments = (self.assigned_secrets, self.assigned_in_notebook)
+        for find in (key_lines, formatted_tokens, self.url_passwords, *assignments, self.encoded_secrets):
             yield from find(text)
 
     def mask_text(self, text: str) -> str:
@@ -1889,10 +1911,10 @@ def read_messages(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
             if key != "signature":
                 yield Delta("call" if key == "partial_json" else key, delta[key])
         draft.stop = delta.get("stop_reason") or draft.stop
-        usage = event.get("usage") or (event.get("message") or {}).get("usage") or {}
-        counts |= {key: count for key, count in usage.items() if count}
-    names = ("input", "output", "cache_read_input", "cache_creation_input")
-    draft.usage = Usage(*(counts.get(f"{name}_tokens", 0) for name in names))
+        if usage := event.get("usage") or (event.get("message") or {}).get("usage"):
+            counts |= {key: count for key, count in usage.items() if count}
+            names = ("input", "output", "cache_read_input", "cache_creation_input")
+            draft.usage = Usage(*(counts.get(f"{name}_tokens", 0) for name in names))
     if any("thinking" in block["type"] for block in blocks.values()):
         draft.native = {"blocks": whole_blocks(blocks, pieces)}
 
@@ -2734,7 +2756,9 @@ def stream_reply(
     except (LookupError, TypeError, AttributeError) as error:
         raise WireError(0, f"unreadable reply: {cause(error)}") from None
     except KeyboardInterrupt:
-        emit(Reply(model.name, mend("".join(said["text"])), stop="interrupted", cost=0.0))
+        written = estimate_tokens("".join(itertools.chain(*said.values())))
+        usage = replace(draft.usage, output=written)
+        emit(Reply(model.name, mend("".join(said["text"])), stop="interrupted", usage=usage))
         raise
     stop = STOP_REASONS.get(draft.stop, "complete")
     if stop == "broken":
@@ -7213,6 +7237,10 @@ class Conversation:
         """Those that the last turn paid for."""
         return self.replies[self.turns[-1].first_reply :]
 
+    @property
+    def last_whole_reply(self) -> Reply | None:
+        return next((reply for reply in reversed(self.replies) if reply.window), None)
+
     def begin_turn(self, started: TurnStarted) -> None:
         self.answer_the_rest()
         carried = self.turns[-1].request if self.turns and not started.text else []
@@ -8552,7 +8580,7 @@ class Context:
     @property
     def page_tokens(self) -> int:
         """The same for a page of a file. Pages that are read together share half of the window."""
-        latest = next((reply for reply in reversed(self.conversation.replies) if reply.window), None)
+        latest = self.conversation.last_whole_reply
         window = latest.window if latest else DEFAULT_WINDOW
         reads = sum(call.name == "read_file" for call in latest.calls) if latest and self.call else 1
         if window <= 5 * MAX_RESULT_TOKENS:
@@ -9864,7 +9892,7 @@ class Agent:
         return "There is nothing to redo." + (f" What the last /undo took away is in {kept}" if kept else "")
 
     def context_in_words(self) -> str:
-        latest = next((reply for reply in reversed(self.conversation.replies) if reply.window), None)
+        latest = self.conversation.last_whole_reply
         model = self.context.model
         window = latest.window if latest and model and latest.model == model.name else 0
         used = f"context {count_in_words(self.conversation.tokens)}"
@@ -9964,18 +9992,34 @@ def choose_driver(context: Context) -> Driver:
 # --- Asking the model
 
 
+def cost_of(reply: Reply, model: Model, conversation: Conversation) -> float | None:
+    """Counts that the provider did not give are estimated. A cache that was in use is taken to hold."""
+    if reply.usage.sent:
+        return model.cost(reply.usage)
+    last = conversation.last_whole_reply
+    was_cached = last and last.model == model.name and last.usage.sent > last.usage.input
+    cached = min(last.usage.sent, conversation.tokens) if last and was_cached else 0
+    return model.cost(Usage(conversation.tokens - cached, reply.usage.output or tokens_of(reply), cached))
+
+
 def request_reply(agent: Agent, model: Model, ask: Ask, body: Json) -> Reply:
     """One request, with the events that lead up to its reply."""
     agent.emit(RequestStarted(model.name))
-    emit = agent.emit if ask.shown else lambda _: None
     used_ids = set(agent.conversation.used_ids)
+
+    def emit(event: Event) -> None:
+        if isinstance(event, Reply):  # it was interrupted, and is billed if the model had begun
+            event.cost = cost_of(event, model, agent.conversation) if event.usage != Usage() else 0.0
+            agent.emit(replace(event, aside=not ask.shown))
+        elif ask.shown:
+            agent.emit(event)
+
     try:
         reply = stream_reply(model, body, used_ids, agent.idle_seconds, emit, ask.enough)
     except WireError as error:
         error.text = agent.context.mask(error.text)  # now, as a key that is cut in two matches no mask
         raise
-    counted = reply.usage.sent or reply.usage.output
-    reply.cost = model.cost(reply.usage if counted else Usage(agent.conversation.tokens, tokens_of(reply)))
+    reply.cost = cost_of(reply, model, agent.conversation)
     return reply
 
 
@@ -10251,8 +10295,8 @@ def close_turn(agent: Agent, ended: TurnEnded, replies: list[Reply], cut_short: 
     for call in agent.conversation.unanswered:
         text = context.mask(cut_short) if call in running else NOT_RUN
         agent.emit(ToolResult(call.id, call.name, text, error=True, interrupted=interrupted))
-    if whole := [reply for reply in replies if reply.stop != "interrupted"]:
-        ended.summary = f"{usage_in_words(whole)} · {agent.context_in_words()} · {cost_in_words(whole)}"
+    if paid := [reply for reply in replies if reply.stop != "interrupted" or reply.cost]:
+        ended.summary = f"{usage_in_words(paid)} · {agent.context_in_words()} · {cost_in_words(paid)}"
     record = agent.workspace.turn.end()
     ended.changes = record.changes
     ended.doubtful = record.doubtful
@@ -11887,13 +11931,29 @@ def check_provider(settings: Settings, provider: Provider) -> str:
         if fault_of(error) != "address":
             raise
     wanted = settings.model_id.removeprefix(f"{provider.name}/") or next(iter(provider.models), "default")
-    model = Model(settings, f"{provider.name}/{wanted}")
+    say_hello(Model(settings, f"{provider.name}/{wanted}"))
+    return "it answers"
+
+
+def say_hello(model: Model) -> None:
+    """Raises WireError, unless the provider answers or only lacks that model."""
     try:
         stream_reply(model, model.body(Ask("Say OK.", [], [UserMessage("Hi")])), set(), 30, lambda _: None)
     except WireError as error:
         if fault_of(error) != "model":
             raise
-    return "it answers"
+
+
+def wire_of_gateway(settings: Settings) -> str:
+    """The first that it has an address for. A model that it cannot have costs nothing to ask for."""
+    for wire in ("chat", "messages", "responses"):
+        try:
+            say_hello(Model(settings.adding("a trial", {"GATEWAY_WIRE": wire}), "gateway/no-such-model"))
+        except WireError as error:
+            if fault_of(error) == "address":
+                continue
+        return wire
+    return "chat"
 
 
 def running_locally(settings: Settings) -> dict[str, str]:
@@ -11918,6 +11978,8 @@ def add_key(settings: Settings, name: str) -> Settings:
     try:
         if not all(values.values()):
             raise UsageError("Nothing was entered.")
+        if name == "gateway":
+            values["GATEWAY_WIRE"] = wire_of_gateway(trial)
         tell(f"The key works: {check_provider(trial, trial.providers[name])}.")
     except (WireError, UsageError) as error:
         text = explain(error, trial.providers[name]) if isinstance(error, WireError) else str(error)

@@ -1,10 +1,12 @@
 """Prompt caching, and what a conversation is shown to cost."""
 
 import itertools
+import re
 
 import pytest
 from harness import KEY, MODELS
 from script import Reply, Usage, bash, call
+from terminal import CTRL_C
 
 USAGE = Usage(input=1000, output=2000, cache_read=9000)
 
@@ -66,3 +68,17 @@ def test_max_cost_is_refused_without_a_price_and_holds_without_reported_usage(on
     run = onefold.run(*arguments)
     assert run.code == 2 and "MODEL_PRICES" in run.stderr and not server.requests
     assert onefold.run(*arguments, env={"MODEL_PRICES": "house-model=100/100"}).code == 3
+
+
+def test_an_interrupted_reply_counts_in_the_cost(onefold, server, wire):
+    half = "word " * 700 + "last "  # which is as much as comes before a stall
+    server.script = [Reply("Hi", usage=USAGE), Reply(half * 2, usage=USAGE, fault="stall")]
+    repl = onefold.repl(env={"MODEL_PRICES": f"{MODELS[wire]}=2/10/0.5"})
+    assert "$0.0265" in repl.ask("Hi")
+    repl.submit("Go on")
+    repl.wait_for("last")
+    repl.send(CTRL_C)
+    repl.wait_for_prompt()
+    total = float(re.search(r"Total: \$([\d.]+\d)", repl.ask("/cost"))[1])
+    usage = {"messages": 1000 * 2 + 9000 * 0.5}.get(wire, 10_000 * 0.5)  # the others report theirs only at the end
+    assert total == pytest.approx(0.0265 + (usage + 1000 * 10) / 1e6, abs=0.0002)

@@ -6,7 +6,7 @@ import pytest
 from harness import KEY
 from isolation import in_namespace
 from keys import type_until
-from script import call
+from script import Error, call
 from terminal import CTRL_C, ENTER
 
 TASK = [call("write_file", path="hello.txt", content="hello"), "Written."]
@@ -69,6 +69,19 @@ def test_a_key_is_hidden_checked_and_saved_privately(onefold, server):
     assert file.read_text().startswith("# My settings\n")
     assert [path for path in onefold.home.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()] == [file]
     assert "Done." in onefold.repl().ask("No questions this time")
+
+
+def test_a_gateway_is_saved_with_the_wire_that_it_serves(onefold, server, wire):
+    rejection = server.rejection
+    server.rejection = lambda request: rejection(request) if request.wire == wire else Error(404, "Not found")
+    server.models, server.script = ["gpt-4o-mini"], TASK
+    repl = menu(onefold)
+    reply_to(repl, "> ", "gateway")
+    reply_to(repl, "Base URL: ", server.url)
+    reply_to(repl, "(hidden): ", KEY)
+    repl.wait_for("Enter: gpt-4o-mini")
+    assert 200 not in server.statuses
+    assert onefold.run("-p", "Write hello.txt", "--model", "gpt-4o-mini").stdout == "Written.\n"
 
 
 def test_a_maker_that_cannot_be_reached_saves_nothing_and_ctrl_c_leaves(onefold):

@@ -1,5 +1,6 @@
 """Secret values reach no command's environment, model, log or trace, and a mask is never written to a file."""
 
+import base64
 import importlib.util
 import random
 import re
@@ -156,6 +157,35 @@ def test_secrets_are_masked_by_shape_whichever_file_or_command_shows_them(onefol
     )
     assert all("[hidden:" in result for result in results)
     assert not leaks(onefold, server, *(part[:10] for part in parts))
+
+
+@linux_only
+def test_a_secret_is_masked_in_a_header_and_in_an_encoded_file(onefold, site):
+    onefold.write("settings.txt", f"{'An ordinary line.' * 9}\nAPI_TOKEN={TOKEN}\n")
+    onefold.write("plain.txt", "Nothing secret is in this line.")
+    port = site().port
+    lines = [f"curl -sv -u me:$API_TOKEN localhost:{port}", "base64 settings.txt", "base64 plain.txt"]
+    allowed = ["--allow-env", "API_TOKEN", "--allow-network"]
+    header, block, plain = commands(onefold, *lines, env={"API_TOKEN": TOKEN}, args=allowed)
+    assert "Authorization: Basic [hidden:ENCODED]" in header
+    assert block == "[hidden:ENCODED.1]"
+    assert base64.b64decode(plain) == b"Nothing secret is in this line."
+
+
+ENCODERS = [base64.b64encode, base64.encodebytes, lambda data: data.hex().encode()]
+WORDS = st.text(string.ascii_letters + " \n密码", max_size=200)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(WORDS, WORDS, st.sampled_from(ENCODERS), st.booleans())
+def test_an_encoded_secret_is_masked_wherever_it_lies_and_comes_back_whole(agent, before, after, encode, is_padded):
+    secrets = agent.Secrets()
+    secrets.learn({"API_TOKEN": TOKEN})
+    encoded = encode(f"{before}{TOKEN}{after}".encode()).decode().strip()
+    text = f"value: {encoded if is_padded else encoded.rstrip('=')};"
+    masked = secrets.mask(text)
+    assert masked == "value: [hidden:ENCODED];"
+    assert secrets.unmask(masked, text) == text
 
 
 def test_a_plain_password_is_masked_in_the_url_of_a_service_with_a_bare_name(agent):

@@ -118,3 +118,5 @@ def test_a_change_in_an_added_folder_is_checked(onefold, server):
     server.script = [bash(f"echo broken > {onefold.outside}/lib.py"), "Done."]
     run = onefold.run("-p", "Go", "--check", "false", "--add-dir", onefold.outside)
     assert (onefold.outside / "lib.py").exists() and run.code == 3
+    server.script = [bash(f"cat {onefold.outside}/lib.py"), "Done."]
+    assert onefold.run("-p", "Only look", "--check", "false", "--add-dir", onefold.outside).code == 0
