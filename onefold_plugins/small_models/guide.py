@@ -194,10 +194,12 @@ class Guide:
         return FOR_A_LONG_FILE if any(len(text) > LONG_FILE for text in named) else self.move_hint()
 
     def other_tools(self) -> list[Json]:
-        """The web's only if the task speaks of it, or it would search there for the project's files."""
+        """The web's and the helper's only if the task speaks of them, as they lead a small model astray."""
         hidden = ["bash", "read_file", "write_file", "edit_file"]
         if not ONLINE.search(self.task):
             hidden += ["web_search", "web_fetch"]
+        if "delegate" not in self.task.lower():
+            hidden.append("delegate")
         tools = self.conversation.started.tools if self.conversation.started else []
         return [tool for tool in tools if tool["name"] not in hidden]
 

@@ -305,3 +305,10 @@ def test_a_command_in_a_fence_without_a_language_is_not_taken_for_a_file_s_text(
     server.script = [fenced(block, ""), CANCEL]
     tiny.run("-p", "Make hi.py from greet.py")
     assert offered(server.requests[1]) == [tool, "cancel"]
+
+
+@pytest.mark.parametrize(("task", "tools"), [(FIX, []), ("Delegate a review of greet.py", ["delegate"])])
+def test_a_tool_is_named_only_if_the_task_speaks_of_it(tiny, server, task, tools):
+    tiny.run("-p", task)
+    system = server.requests[0].system
+    assert [name for name in ("delegate", "web_search", "web_fetch") if name in system] == tools
