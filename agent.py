@@ -138,7 +138,6 @@ lazy import opentelemetry.context
 lazy import opentelemetry.trace
 lazy import platformdirs
 lazy import pydantic
-lazy import pydantic_core
 lazy import tree_sitter
 lazy import tree_sitter_bash
 lazy import xllamacpp
@@ -254,6 +253,19 @@ def check_cancelled() -> None:
         cancellation.check()
 
 
+type Inbox = queue.SimpleQueue[Callable[[], None]]
+IDLE_THREADS: list[Inbox] = []  # a step needs three, and to start one takes longer than its work
+MAX_IDLE_THREADS = 4
+
+
+def serve(inbox: Inbox) -> None:
+    while True:
+        contextvars.Context().run(inbox.get())
+        if len(IDLE_THREADS) >= MAX_IDLE_THREADS:
+            return
+        IDLE_THREADS.append(inbox)
+
+
 def in_background[T](work: Callable[[], T]) -> Future[T]:
     """Run `work` on a thread that never holds up exit, and that no cancellation reaches."""
     future: Future[T] = Future()
@@ -264,7 +276,12 @@ def in_background[T](work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True, context=contextvars.Context()).start()
+    try:
+        IDLE_THREADS.pop().put(run)
+    except IndexError:
+        inbox: Inbox = queue.SimpleQueue()
+        inbox.put(run)
+        threading.Thread(target=serve, args=[inbox], daemon=True).start()
     return future
 
 
@@ -1351,13 +1368,16 @@ class Settings:
     def folder_id(self) -> str:
         return digest_of(os.fsencode(os.path.normcase(self.workdir)))[:16]
 
+    def choice_file(self, name: str) -> str:
+        return f"{self.data_folder}/choices/{name}.json"
+
     def recall(self, name: str) -> Any:
         """What the person chose before: the last model, or this folder's approvals."""
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return json.loads((self.data_folder / "choices" / f"{name}.json").read_bytes())
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self.choice_file(name), "rb") as file:
+            return json.load(file)
 
     def remember(self, name: str, value: Any) -> None:
-        write_bytes(self.data_folder / "choices" / f"{name}.json", json.dumps(value, indent=1).encode(), 0o600)
+        write_bytes(Path(self.choice_file(name)), json.dumps(value, indent=1).encode(), 0o600)
 
 
 def positive_number(text: str, name: str = "The value") -> float:
@@ -2438,12 +2458,8 @@ class Endpoint:
                 return result
         raise next((error for error in errors if "model" in str(error)), errors[0])
 
-    def stream(self, path: str, body: Json) -> Iterator[Json]:
+    def stream(self, path: str, content: bytes) -> Iterator[Json]:
         """Raw events, because the SDKs' helpers hide a reply that was cut short."""
-        try:
-            content = pydantic_core.to_json(body)  # several times quicker than json, on a long history
-        except ValueError:  # a lone surrogate
-            content = pydantic_core.to_json(sendable(body))
 
         def post(root: str) -> Any:
             events = self.client.post(
@@ -2523,6 +2539,27 @@ class Ask:
     enough: Callable[[str], bool] | None = None  # from the latest text, whether to cut the reply off
 
 
+def encoded(value: Any) -> bytes:
+    return mend(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+
+
+class BodyEncoder:
+    """A request repeats nearly all of the one before, whose messages need not be encoded again."""
+
+    def __init__(self) -> None:
+        self.last: list[tuple[Json, bytes]] = []
+
+    def encode(self, body: Json) -> bytes:
+        others = dict(body)
+        name = "input" if "input" in body else "messages"
+        pairs = zip(others.pop(name), itertools.chain(self.last, itertools.repeat(({}, b"{}"))), strict=False)
+        self.last = [old if message == old[0] else (message, encoded(message)) for message, old in pairs]
+        pieces = [data for _, data in self.last] or [b""]
+        pieces[0] = encoded(others | {name: []}).removesuffix(b"]}") + pieces[0]
+        pieces[-1] += b"]}"
+        return b",".join(pieces)
+
+
 SMALL_BILLIONS = 15
 WIDE = "[1m]"  # after an id, as gateways' guides say that its window is a million tokens
 
@@ -2537,6 +2574,7 @@ class Model:
         own_reasoner = self.provider.name == "openai" and not self.provider.gateway and self.quirks.thinks == "openai"
         self.wire = "responses" if own_reasoner else self.provider.wire
         self.endpoint = endpoint_for(self.provider)
+        self.encoder = BodyEncoder()
         self.prices = settings.by_model("MODEL_PRICES", self.id)
         is_wide = name.endswith(WIDE) or self.provider.chosen == self.id + WIDE
         self.stated_window = int(max(settings.by_model("MODEL_WINDOWS", self.id), default=MILLION * is_wide))
@@ -2548,16 +2586,14 @@ class Model:
     def origin(self) -> str:
         return f"{self.wire} {self.provider.base_url} {self.id}"
 
-    def listed(self, usage: Usage) -> Any:
-        """The price list's calculation, or None for a model that it lacks."""
-        counts = genai_prices.Usage(
-            input_tokens=usage.sent, output_tokens=usage.output,
-            cache_read_tokens=usage.cache_read, cache_write_tokens=usage.cache_write,
-        )  # fmt: skip
+    @functools.cached_property
+    def listed(self) -> Any:
+        """Its entry in the price list, or None."""
+        nothing = genai_prices.Usage(input_tokens=0, output_tokens=0)
         with contextlib.suppress(LookupError, ValueError):
-            return genai_prices.calc_price(counts, self.id, provider_api_url=self.provider.base_url)
+            return genai_prices.calc_price(nothing, self.id, provider_api_url=self.provider.base_url)
         with contextlib.suppress(LookupError, ValueError):
-            return genai_prices.calc_price(counts, self.id.rpartition("/")[2])
+            return genai_prices.calc_price(nothing, self.id.rpartition("/")[2])
 
     def cost(self, usage: Usage) -> float | None:
         if self.prices:  # in the order of Usage's counts; those left out cost the same as input
@@ -2565,8 +2601,14 @@ class Model:
             return math.sumprod(vars(usage).values(), prices) / 1e6
         if self.provider.local:
             return 0.0
-        listed = self.listed(usage)
-        return float(listed.total_price) if listed else None
+        counts = genai_prices.Usage(
+            input_tokens=usage.sent, output_tokens=usage.output,
+            cache_read_tokens=usage.cache_read, cache_write_tokens=usage.cache_write,
+        )  # fmt: skip
+        with contextlib.suppress(LookupError, ValueError):
+            if self.listed:
+                return float(self.listed.model.calc_price(counts, self.listed.provider).total_price)
+        return None
 
     def check_price(self, settings: Settings) -> None:
         if settings.flags.max_cost < math.inf and self.cost(Usage()) is None:
@@ -2575,7 +2617,7 @@ class Model:
 
     @functools.cached_property
     def listed_window(self) -> int:
-        listed = None if self.provider.local else self.listed(Usage())
+        listed = None if self.provider.local else self.listed
         return self.stated_window or (listed and listed.model.context_window) or self.quirks.window
 
     @property
@@ -2594,7 +2636,7 @@ class Model:
             return True
         if self.hosted or not is_loopback(self.provider.base_url):
             return False
-        return bool(billions_in(self.id)) or not self.listed(Usage())
+        return bool(billions_in(self.id)) or not self.listed
 
     @functools.cached_property
     def served(self) -> Served:
@@ -2738,7 +2780,8 @@ def stream_reply(
     """One attempt. It returns a whole reply or raises, so a call that arrived in part never runs."""
     wire = WIRES[model.wire]
     draft = Draft()
-    deltas = split_think_tags(wire.read(model.endpoint.stream(wire.path, body), draft))
+    events = model.endpoint.stream(wire.path, model.encoder.encode(body))
+    deltas = split_think_tags(wire.read(events, draft))
     said: dict[str, list[str]] = {"text": [], "thinking": [], "call": []}
     size = 0
     try:
@@ -3010,6 +3053,7 @@ class Sandbox:
     readable: list[Path] = field(default_factory=list)  # though in a layer or an emptied folder
     moved: dict[Path, Path] = field(default_factory=dict)  # a real folder: where it is shown, read-only or in its layer
     filters_hosts: bool = False
+    sockets: set[Path] = field(default_factory=set)  # outside services', which are covered up
     on_start: list[Callable[[PosixShell], None]] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # when it has ended
 
@@ -3065,12 +3109,12 @@ def mounting_layers_first(sandbox: Sandbox, bwrap: str) -> list[str]:
     return [unshare, "--map-root-user", "--mount", *mounting, *bwrap_line, *as_oneself]
 
 
-def outside_sockets(plan: Confinement, emptied: Sequence[Path]) -> set[Path]:
+def outside_sockets(plan: Confinement) -> set[Path]:
     """Of services that listen elsewhere than in /run, as Docker's may in the home folder."""
     with contextlib.suppress(OSError):
         listed = re.findall(rb"(?m)^(?:\S+ +){7}(/.*)", Path("/proc/net/unix").read_bytes())
         paths = {Path(os.path.realpath(os.fsdecode(name))) for name in set(listed)}
-        elsewhere = (Path("/tmp"), Path("/dev"), plan.scratch, *emptied, *plan.roots)
+        elsewhere = (Path("/tmp"), Path("/dev"), Path("/run"), plan.scratch, *plan.hidden, *plan.roots)
         return {path for path in paths if not any(map(path.is_relative_to, elsewhere)) and path.is_socket()}
     return set()
 
@@ -3088,7 +3132,8 @@ def bubblewrap_mounts(sandbox: Sandbox, layers: Sequence[Mount]) -> list[Mount]:
     mounts += [("--bind", path, path) for path in (*plan.writable, *sandbox.writable)]
     mounts += [("--ro-bind-try", path, path) for path in plan.protected]
     mounts += [("--tmpfs", path) for path in emptied]
-    mounts += [("--ro-bind", os.devnull, path) for path in outside_sockets(plan, emptied)]
+    sandbox.sockets = outside_sockets(plan)
+    mounts += [("--ro-bind", os.devnull, path) for path in sandbox.sockets]
     for path in filter(os.path.isfile, plan.hidden):
         mounts.append(("--ro-bind", plan.stand_ins.get(path, plan.scratch / "stand-in"), path))
     if sandbox.moved:  # what lay in those places is out of sight
@@ -3384,12 +3429,13 @@ class Job(NamedTuple):
     kill: Callable[[], object]  # ends its whole process tree
 
 
-def children_of(process: int) -> list[int]:
+def children_of(process: int, has_threads: bool = True) -> list[int]:
     """By their ids outside any sandbox. Only Linux tells."""
     found = []
     with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{process}/task"):
-            found += Path(f"/proc/{process}/task/{thread}/children").read_bytes().split()
+        for thread in os.listdir(f"/proc/{process}/task") if has_threads else [process]:
+            with open(f"/proc/{process}/task/{thread}/children", "rb", buffering=0) as file:
+                found += file.readall().split()
     return list(map(int, found))
 
 
@@ -3423,14 +3469,13 @@ class PosixShell:
                 start_new_session=True,
                 preexec_fn=confine if calls else None,
             )
+        self.runner = 0 if sandbox.backend == "bubblewrap" else self.process.pid  # there it is a child, found later
         self.listening = in_background(self.listen)
 
     def processes(self) -> list[int]:
         """The runner's own children: a running command, and what earlier ones left behind."""
-        found = children_of(self.process.pid) if self.alive else []
-        if self.sandbox.backend == "bubblewrap":
-            return [*children_of(runner) for runner in found]
-        return found
+        self.runner = self.runner or next(iter(children_of(self.process.pid)), 0)
+        return children_of(self.runner, has_threads=False) if self.runner and self.alive else []
 
     @property
     def alive(self) -> bool:
@@ -4721,7 +4766,8 @@ def shared_git_folder(root: Path) -> Path | None:
 def git_folders_from(folder: Path) -> Iterator[Path]:
     """It, and those of its worktrees and submodules."""
     yield folder
-    for parent, folders, files in (*os.walk(folder / name) for name in ("worktrees", "modules")):
+    inner = (f"{folder}/worktrees", f"{folder}/modules")
+    for parent, folders, files in (*os.walk(top) for top in inner if os.access(top, os.F_OK)):
         if "HEAD" in files:
             folders.clear()
             yield from git_folders_from(Path(parent))
@@ -5104,6 +5150,8 @@ class SafetyCopy:
         with self.lock:
             for _ in range(3):  # putting back a .git file shows other folders
                 now = self.survey_controls()
+                if not deleted_too:  # nor one that `>` has emptied, and is about to fill
+                    now = {name: now[name] for name in itertools.filterfalse(is_empty, now)}
                 changed = [name for name in self.controls.changed(now) if deleted_too or name in now]
                 unwanted = [name for name in changed if self.is_unwanted(name, exists=name in now)]
                 for name in unwanted:
@@ -5171,6 +5219,12 @@ class SafetyCopy:
             self.leases.close()
         for history in self.histories.values():
             history.watcher.close()
+
+
+def is_empty(name: str) -> bool:
+    with contextlib.suppress(OSError):
+        return not os.lstat(name).st_size
+    return False
 
 
 def same_content(path: Path, copy: Path) -> bool:
@@ -5901,6 +5955,8 @@ class Withheld:
         in_files = [*made.withheld for made in self.in_files().values()] if files_too else []
         variables = self.variables(outside=not files_too).keys() - self.workspace.approvals.of_kind("env")
         names = sorted({*in_files, *variables})
+        if not (ran.status or any(name in command or name in ran.output for name in names)):
+            return []
         complaints = [ran.output[-8000:]]
         if not ran.status:  # it may only have shown code that uses one
             complaints = [line[0] for line in re.finditer(LACKS_SOMETHING, complaints[0])]
@@ -5993,7 +6049,7 @@ class Shells:
     def confinement(self, access: Access) -> Confinement:
         space = self.workspace
         hidden = tuple(dict.fromkeys([*space.private, *space.hidden]))
-        mounted = filter(os.path.exists, (*space.enforced, *hidden))
+        mounted = [path for path in (*space.enforced, *hidden) if os.access(path, os.F_OK)]
         return Confinement(
             workdir=space.workdir,
             scratch=space.scratch,
@@ -6065,6 +6121,13 @@ class Shells:
         if shell.sandbox.backend == "landlock":  # it has no mounts to go stale
             return shell.plan.writable == plan.writable
         return shell.plan == plan
+
+    def close_outdated(self) -> None:
+        """Those with no job that could reach a service which has started since they did."""
+        for access, shell in list(self.running.items()):
+            is_idle = shell.sandbox.backend == "bubblewrap" and not shell.processes()
+            if is_idle and outside_sockets(shell.plan) - shell.sandbox.sockets:
+                self.running.pop(access).close()
 
     def are_busy(self) -> bool:
         """Whether any process runs in a sandbox."""
@@ -6198,14 +6261,23 @@ def make_scratch(roots: Sequence[Path]) -> Path:
     return scratch
 
 
+def real_name(path: str, real_folder: Callable[[str], str]) -> str:
+    folder, name = os.path.split(path)
+    return os.path.realpath(path) if os.path.lexists(path) else os.path.join(real_folder(folder), name)
+
+
 def private_paths(settings: Settings) -> list[Path]:
     """What no tool may read: our own settings and data, and the person's credential stores."""
     paths = [settings.config_folder, settings.data_folder, settings.config_folder / ".env"]
     paths += [*places_in_home(name, settings.environment) for name in CREDENTIAL_STORES]
     paths += [Path(source.name) for source in settings.sources[:-1]]
-    real = dict.fromkeys(os.path.join(os.path.realpath(path), "") for path in paths)  # as text, which is quicker
-    names = [name for name in real if not os.path.join(settings.workdir, "").startswith(name)]
-    return [Path(name) for name in names if not any(name.startswith(other) for other in names if other != name)]
+    real_folder = functools.cache(os.path.realpath)  # as text, which is quicker
+    outermost: list[str] = []
+    for name in sorted(os.path.join(real_name(str(path), real_folder), "") for path in paths):
+        is_covered = outermost and name.startswith(outermost[-1])
+        if not (is_covered or os.path.join(settings.workdir, "").startswith(name)):
+            outermost.append(name)
+    return list(map(Path, outermost))
 
 
 def secret_files_below(top: Path, workdir: Path) -> Iterator[Path]:
@@ -6546,14 +6618,20 @@ class Workspace:
             write_bytes(path, data)
 
     @contextlib.contextmanager
-    def with_consent(self, controls_too: bool = True) -> Iterator[None]:
-        """What changes in the block is what the person wants."""
-        with self.safety_copy.lock if self.safety_copy else contextlib.nullcontext():
+    def with_consent(self, controls_too: bool = True, is_scanned: bool = False) -> Iterator[None]:
+        """What changes in the block is what the person wants. If a scan of it finds nothing, git need not be asked."""
+        copy = self.safety_copy
+        with copy.lock if copy else contextlib.nullcontext():
             self.check_controls()
             try:
                 yield
             finally:
-                self.watch(controls_too=controls_too) if self.safety_copy else self.find_protected()
+                if copy and is_scanned and not self.turn.latest and copy.survey_controls() == copy.controls.files:
+                    copy.accept(history_too=True, controls_too=False)
+                elif self.safety_copy:
+                    self.watch(controls_too=controls_too)
+                else:
+                    self.find_protected()
 
     def get_ready(self) -> None:
         """While the model thinks. What has changed is the person's, unless a job was running."""
@@ -6565,6 +6643,7 @@ class Workspace:
                 self.check_controls()
         self.watch(history_too=not self.had_jobs)
         self.had_jobs = self.shells.are_busy()
+        self.shells.close_outdated()
         if self.shells.sandbox and "sandbox" not in self.shells.running:
             with contextlib.suppress(Exception):  # the first command reports it
                 self.shells.shell("sandbox")
@@ -7141,7 +7220,8 @@ def run_quietly(workspace: Workspace, command: str, timeout: float, outside: boo
         if workspace.turn.under_way:
             watched.enter_context(workspace.turn.running_tool(writes=True))
             if outside:  # or the next command would be blamed for its changes to protected files
-                watched.enter_context(workspace.with_consent(not workspace.shells.are_busy()))
+                is_scanned = not workspace.turn.command
+                watched.enter_context(workspace.with_consent(not workspace.shells.are_busy(), is_scanned))
             watched.enter_context(workspace.turn.watching())
         access: Access = "outside" if outside else "sandbox"
         ran = workspace.shells.execute(command, timeout, access, MAX_RESULT_TOKENS, added, shown=False)
@@ -7669,10 +7749,11 @@ class DuplicateGuard:
     def cycles(self, times: int) -> bool:
         for period in range(1, min(LONGEST_CYCLE, len(self.steps) // times) + 1):
             cycle = self.steps[-period:]
-            waits = any(re.search(r"\bsleep +\d", mark) for mark, _ in cycle)
-            rounds = times + PATIENT_ROUNDS * waits
-            if cycle * rounds == self.steps[-period * rounds :]:
-                return True
+            if cycle * times == self.steps[-period * times :]:
+                waits = any(re.search(r"\bsleep +\d", mark) for mark, _ in cycle)
+                rounds = times + PATIENT_ROUNDS * waits
+                if cycle * rounds == self.steps[-period * rounds :]:
+                    return True
         return False
 
     def check(self) -> None:
@@ -11616,7 +11697,7 @@ def load_ahead(agent: Agent) -> None:
     """What a first turn needs, wherever it is shown."""
     if model := agent.model:
         model.endpoint.load()
-        model.listed(Usage())
+        model.cost(Usage())
     importlib.import_module("sqlite3")
     for handler in list(agent.plug_ins.tools.values()):
         with contextlib.suppress(Exception):  # reported when the conversation starts

@@ -123,10 +123,17 @@ def code_in(folder: Path) -> list[Path]:
     return found
 
 
+class Exposed:
+    """The folders that a cloned repository brings, or the model can change."""
+
+    def __init__(self) -> None:
+        self.roots: list[Path] = []
+
+
 def is_exposed(context: Context, path: Path) -> bool:
-    """Whether a cloned repository could bring it, or the model change it."""
-    roots = [project_folders(context)[-1], *map(Path.resolve, context.settings.flags.add_dir)]
-    return any(form.is_relative_to(root) for form in (path, Path(os.path.realpath(path))) for root in roots)
+    state = context.state(Exposed)
+    state.roots = state.roots or [project_folders(context)[-1], *map(Path.resolve, context.settings.flags.add_dir)]
+    return any(form.is_relative_to(root) for form in {path, Path(os.path.realpath(path))} for root in state.roots)
 
 
 class Scripts:

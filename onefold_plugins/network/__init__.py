@@ -32,15 +32,16 @@ def filter_hosts(context: Context, sandbox: Sandbox) -> None:
 def get_ready(context: Context, name: str, arguments: Json) -> None:
     if name == "bash":
         gate = context.state(Gate)
-        gate.match_ports()
+        for bridge in list(gate.bridges):
+            bridge.match_ports()
         gate.latest_command = arguments["command"]
 
 
 @hook("after_call")
 def name_refused_hosts(context: Context, result: ToolResult) -> str:
     gate = context.state(Gate)
-    if result.name == "bash":
-        gate.match_ports()
+    for bridge in list(gate.bridges) if result.name == "bash" else ():
+        bridge.match_new_jobs()
     return "\n".join(f"[{note}]" for note in gate.take_notes(context))
 
 

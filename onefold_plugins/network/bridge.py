@@ -82,6 +82,7 @@ class Bridge:
 
     def __init__(self, context: Context, shell: PosixShell) -> None:
         self.context = context
+        self.shell = shell
         self.gate = context.state(Gate)
         self.lock = threading.Lock()
         self.closed = threading.Event()
@@ -93,7 +94,7 @@ class Bridge:
         proxy = Proxy(context, self.inside.network)
         cleanup.callback(stop, self.inside.network.serve(PROXY_ADDRESS, proxy.handle))
         cleanup.callback(self.close)
-        self.gate.port_matchers.append(self.match_ports)
+        self.gate.bridges.append(self)
         self.match_ports()
         in_background(self.keep_matching)
 
@@ -113,13 +114,18 @@ class Bridge:
                 self.outside.stand_in_for(inside - outside)
                 self.inside.stand_in_for(outside - inside)
 
+    def match_new_jobs(self) -> None:
+        """After a command. If it left nothing running, it left no server."""
+        if self.outside.stand_ins or self.shell.processes():
+            self.match_ports()
+
     def keep_matching(self) -> None:
         while not self.closed.wait(MATCH_SECONDS):
             self.match_ports()
 
     def close(self) -> None:
         self.closed.set()
-        self.gate.port_matchers.remove(self.match_ports)
+        self.gate.bridges.remove(self)
         with self.lock:
             self.inside.stand_in_for(set())
             self.outside.stand_in_for(set())

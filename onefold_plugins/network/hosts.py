@@ -2,10 +2,10 @@
 
 import re
 import threading
-from collections.abc import Callable
 lazy import ipaddress
 
 from agent import WHOLE_NETWORK, Context, Question, Refusal, one_line
+lazy from onefold_plugins.network.bridge import Bridge
 
 HOST_FORMS = "name, *.name or localhost:PORT"
 NAME = r"[a-z0-9_-]+(\.[a-z0-9_-]+)*"
@@ -55,7 +55,7 @@ class Gate:
         self.asking = threading.Lock()  # an installer opens many connections at once
         self.latest_command = ""
         self.can_filter = True  # until a sandbox starts that cannot
-        self.port_matchers: list[Callable[[], None]] = []
+        self.bridges: list[Bridge] = []
 
     def is_allowed(self, context: Context, host: str) -> bool:
         rules = context.allowances()
@@ -97,7 +97,3 @@ class Gate:
             notes, self.notes = self.notes, {}
         stale = {host for host in notes.values() if host and self.is_allowed(context, host)}
         return [text for text, host in notes.items() if host not in stale]
-
-    def match_ports(self) -> None:
-        for match in list(self.port_matchers):
-            match()

@@ -1,5 +1,6 @@
 """What a command can and cannot reach, with real processes under each sandbox."""
 
+import re
 import socket
 
 import pytest
@@ -243,6 +244,20 @@ def test_a_service_that_listens_outside_cannot_be_reached(onefold):
         service.listen()
         [result] = commands(onefold, python(f"import socket; socket.socket(socket.AF_UNIX).connect({str(path)!r})"))
     assert "ConnectionRefusedError" in result or "PermissionError" in result
+
+
+def test_a_service_that_starts_between_two_turns_cannot_be_reached(onefold, server):
+    use(onefold, "bubblewrap")
+    path = onefold.home / "service.sock"
+    connect = python(f"import socket; socket.socket(socket.AF_UNIX).connect({str(path)!r})")
+    server.script = [bash("true"), "Done.", bash(connect), "Done."]
+    repl = onefold.repl()
+    repl.ask("Start the sandbox")
+    with socket.socket(socket.AF_UNIX) as service:
+        service.bind(str(path))
+        service.listen()
+        repl.ask("Connect")
+    assert re.search("ConnectionRefusedError|PermissionError", server.requests[-1].results[-1])
 
 
 def test_under_landlock_a_change_of_an_outside_files_mode_asks(onefold):

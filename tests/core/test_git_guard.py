@@ -104,6 +104,14 @@ def test_each_change_is_shown_and_put_back_and_no_stops_the_turn(onefold, server
     assert not (onefold.work / "later").exists() and not marked(onefold)
 
 
+def test_a_change_that_is_written_slowly_is_shown_whole(onefold, server):
+    add_repositories(onefold)
+    repl = onefold.repl(columns=400)
+    slowly = bash("{ sleep 0.8; echo 'gitdir: ../marker'; } > tree/.git")
+    assert "+gitdir: ../marker" in turn(repl, server, [slowly]).partition("what git runs")[2]
+    assert not marked(onefold)
+
+
 def test_without_a_terminal_the_turn_stops_and_names_the_changed_copy(onefold, server):
     add_repositories(onefold)
     server.script = [[from_script(onefold, "\n".join(list(CHANGES)[:-1])), bash("touch later")]]

@@ -4,6 +4,8 @@ import json
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from isolation import WINDOWS
 from script import CAPTURES, Call, Error, Reply, bash, call, capture, raw_stream
 
@@ -149,3 +151,20 @@ def test_thinking_is_turned_off_when_a_model_cannot_think_in_the_middle_of_anoth
     refused = Error(400, "When `thinking` is enabled, a final `assistant` message must start with a thinking block")
     onefold.results(bash("true"), refused, args=["--model", "claude-haiku-4-5", "--effort", "low"])
     assert ["thinking" in request.body for request in server.requests] == [True, True, False]
+
+
+MESSAGES = st.lists(st.dictionaries(st.sampled_from(["role", "content"]), st.sampled_from(["", "a", '"]}', "中\n"])))
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(["messages", "input"]), MESSAGES), max_size=5))
+def test_a_request_is_encoded_the_same_whatever_came_before_it(agent, requests):
+    encoder = agent.BodyEncoder()
+    for name, messages in requests:
+        body = {"model": "any", name: messages, "response_format": {"of": []}}
+        assert json.loads(encoder.encode(body)) == body
+
+
+def test_a_lone_surrogate_is_replaced_in_a_request(agent):
+    body = {"system": "\udc80", "messages": [{"content": "a\ud83d"}]}
+    assert json.loads(agent.BodyEncoder().encode(body)) == {"system": "\ufffd", "messages": [{"content": "a\ufffd"}]}
