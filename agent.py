@@ -695,9 +695,9 @@ STAND_IN = compiled_later(  # what documents, templates and code put where a sec
     r"|(your|my)[_-]?(api|token|key)"
     r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
 )
-ENCODED = compiled_later(
-    r"[A-Za-z0-9+/]{16,}+(?:(?<=[A-Za-z0-9+/]{60})\r?\n[A-Za-z0-9+/]++)*+={0,2}"
-)  # perhaps wrapped
+ENCODED = compiled_later(  # with its further lines, if it is wrapped
+    r"""(?m)[A-Za-z0-9+/]{16,}+(?:(?<=[A-Za-z0-9+/]{60})\r?\n[A-Za-z0-9+/]++(?=={0,2}["';,]?\r?$))*+={0,2}"""
+)
 MAX_KNOWN_SECRETS = 2000
 MAX_KEY_BLOCK = 20_000
 type Found = Iterator[tuple[int, int, str]]  # where each secret starts and ends, and its name
@@ -812,9 +812,20 @@ def text_encoded_in(run: str) -> str:
         with contextlib.suppress(ValueError):
             codecs.utf_8_decode(unpack(run[:16]))  # which allows a cut character at the end
             digits = "".join(run.split()).rstrip("=")
-            is_overlong = len(digits) % 4 == 1  # by a word on the next line
-            return unpack(digits[:-1] if is_overlong else digits).decode(errors="replace")
+            is_cut = len(digits) % 4 == 1
+            return codecs.utf_8_decode(unpack(digits[:-1] if is_cut else digits))[0]
     return ""
+
+
+def encoded_texts(run: re.Match[str]) -> Found:
+    """What looks like one wrapped block may have a word on the line after it, or be a list."""
+    for block in (run[0], run[0].rpartition("\n")[0].rstrip()):
+        if plain := block and text_encoded_in(block):
+            yield run.start(), run.start() + len(block), plain
+            return
+    for line in re.finditer(r"\S+", run[0]) if "\n" in run[0] else ():
+        if plain := text_encoded_in(line[0]):
+            yield run.start() + line.start(), run.start() + line.end(), plain
 
 
 class Secrets:
@@ -903,8 +914,9 @@ class Secrets:
     def encoded_secrets(self, text: str) -> Found:
         """Such as the login in a header that `curl -v` shows, or a Kubernetes secret."""
         for run in ENCODED.finditer(text):
-            if (plain := text_encoded_in(run[0])) and self.search_and_mask(plain) != plain:
-                yield *run.span(), "ENCODED"
+            for start, end, plain in encoded_texts(run):
+                if self.search_and_mask(plain) != plain:
+                    yield start, end, "ENCODED"
 
     def by_shape(self, text: str) -> Found:
         assignments = (self.assigned_secrets, self.assigned_in_notebook)
@@ -1366,7 +1378,7 @@ class Settings:
 
     @functools.cached_property
     def folder_id(self) -> str:
-        return digest_of(os.fsencode(os.path.normcase(self.workdir)))[:16]
+        return id_of(self.workdir)
 
     def choice_file(self, name: str) -> str:
         return f"{self.data_folder}/choices/{name}.json"
@@ -1378,6 +1390,10 @@ class Settings:
 
     def remember(self, name: str, value: Any) -> None:
         write_bytes(Path(self.choice_file(name)), json.dumps(value, indent=1).encode(), 0o600)
+
+
+def id_of(workdir: Path) -> str:
+    return digest_of(os.fsencode(os.path.normcase(workdir)))[:16]
 
 
 def positive_number(text: str, name: str = "The value") -> float:
@@ -4171,11 +4187,13 @@ class Store:
                     with contextlib.suppress(FileExistsError, FileNotFoundError):
                         (self.large.folder / digest).hardlink_to(file.with_suffix(".files") / digest)
 
-    def load(self, turn: float | None = None) -> Folders:
+    def load(self, turn: float | None, prefix: str) -> Folders:
         """The tree as last seen, or as it was before the command in which that turn was killed."""
         rows = self.database.execute("SELECT name, entries FROM folders").fetchall()
         rows += self.database.execute("SELECT name, entries FROM earlier WHERE turn = ?", [turn])
-        return {name.decode("utf-8", "surrogatepass"): json.loads(entries) for name, entries in rows}
+        texts = {name.decode("utf-8", "surrogatepass"): entries for name, entries in rows}
+        own = (name for name in texts if name.startswith(prefix) and os.path.isabs(name) == bool(prefix))
+        return {name.removeprefix(prefix): json.loads(texts[name]) for name in own}
 
     def prune(self, needed: Callable[[], set[str]]) -> None:
         """Past the store's limit, drop the oldest contents that are not needed."""
@@ -4251,12 +4269,12 @@ type ScanKind = Literal["start", "between", "command"]
 class Snapshots:
     """The workdir's files as last seen, each with a way to get its content back. Nothing here changes a .git."""
 
-    def __init__(self, workdir: Path, store: Store, private: Sequence[Path], is_added: bool = False) -> None:
+    def __init__(self, workdir: Path, store: Store, private: Sequence[Path], prefix: str = "") -> None:
         self.workdir = workdir
         self.store = store
         self.private = private
         self.excluded = {self.name_of(path) for path in private if path.is_relative_to(workdir)}
-        self.is_added = is_added  # then the store has its contents, but not its tree
+        self.prefix = prefix  # of an added folder's names, in the store and in a turn's changes
         self.added: dict[Path, Snapshots] = {}  # of the other folders that commands may change
         self.folders: Folders = {}
         self.watcher: Watcher | None = None
@@ -4287,7 +4305,8 @@ class Snapshots:
                 self.added.pop(folder).close()
             for folder in outer:
                 if folder not in self.added and not holds_home(folder):
-                    self.added[folder] = Snapshots(folder, self.store, [*self.private, self.workdir], is_added=True)
+                    private = [*self.private, self.workdir]
+                    self.added[folder] = Snapshots(folder, self.store, private, f"{folder.as_posix().rstrip('/')}/")
 
     def covers(self, path: Path) -> bool:
         """Whether a scan would find a change there."""
@@ -4303,8 +4322,9 @@ class Snapshots:
             return {}
         changes = self.scan_tree(kind, killed_turn, as_of or time.time())
         for tree in self.trees()[1:]:
-            found = tree.scan_tree(kind if tree.watcher else "start")
-            changes |= {(tree.workdir / name).as_posix(): pair for name, pair in found.items()}
+            is_first = not tree.watcher  # and then what differs is from before it was added
+            found = tree.scan_tree("start" if is_first else kind)
+            changes |= {tree.prefix + name: pair for name, pair in found.items() if not is_first}
         return changes
 
     def scan_tree(self, kind: ScanKind, killed_turn: float | None = None, as_of: float = 0) -> Json:
@@ -4315,7 +4335,7 @@ class Snapshots:
                 if killed_turn is not None or not self.watcher:
                     self.load(killed_turn)
                 changes = self.update(kind, rejudge=kind == "start" or killed_turn is not None)
-                if changes and not self.is_added:
+                if changes and not self.prefix:
                     database.execute("INSERT INTO found VALUES (?, ?)", [as_of, json.dumps(changes)])
                 database.commit()
             except BaseException:
@@ -4325,7 +4345,7 @@ class Snapshots:
 
     def load(self, killed_turn: float | None) -> None:
         self.close()
-        self.folders = {} if self.is_added else self.store.load(killed_turn)
+        self.folders = self.store.load(killed_turn, self.prefix)
         self.watcher = Watcher(self.workdir)
         for entries in self.folders.values():
             for name, (_, digest, mode) in entries.items():
@@ -4358,8 +4378,7 @@ class Snapshots:
         return changes
 
     def save(self, folders: Collection[str]) -> None:
-        if folders and not self.is_added:
-            save_folders(self.store.database, {folder: self.folders.get(folder, {}) for folder in folders})
+        save_folders(self.store.database, {self.prefix + folder: self.folders.get(folder, {}) for folder in folders})
 
     def compare(self, rejudge: bool) -> Differences:
         """List each folder that may have changed. Possible outputs wait, to be judged together."""
@@ -4600,8 +4619,9 @@ class Snapshots:
 
         def needed() -> set[str]:
             versions = filter(None, itertools.chain(*changes.values()))
-            entries = (*tree.entries() for tree in self.trees())
-            return {entry[1] for _, entry in entries} | {digest for digest, _ in versions}
+            rows = self.store.database.execute("SELECT entries FROM folders")  # also of folders added in other runs
+            entries = (*json.loads(text).values() for (text,) in rows)
+            return {entry[1] for entry in entries} | {digest for digest, _ in versions}
 
         self.store.prune(needed)
 
@@ -5475,16 +5495,23 @@ class TurnChanges:
         for tree in self.snapshots.trees()[1:]:
             if self.under_way and not (tree.watcher or self.snapshots.is_off):
                 tree.scan_tree("start")
+                self.lasting |= self.lasting_in(tree)
 
     def lasting_state(self) -> dict[str, object]:
-        snapshots = self.snapshots
-        state: dict[str, object] = dict(snapshots.repository.state()) if snapshots.repository else {}
-        for root in [Path(name).parent for name in snapshots.special_names() if name.endswith("/.git")]:
-            folder = git_folder(snapshots.workdir / root)
+        return {**self.lasting_in(tree) for tree in self.snapshots.trees()}
+
+    def lasting_in(self, tree: Snapshots) -> dict[str, object]:
+        own = self.snapshots.repository
+        state: dict[str, object] = dict(own.state()) if own and not tree.prefix else {}
+        roots = [Path(tree.prefix + name).parent for name in tree.special_names() if name.endswith("/.git")]
+        if tree.repository and not (own and own.root == tree.repository.root):
+            roots.append(tree.repository.root)
+        for root in roots:
+            folder = git_folder(tree.workdir / root)
             state[f"git's own state in {root.as_posix()}"] = survey([folder / "HEAD", folder / "logs/HEAD"])
-        for output in snapshots.outputs:
+        for output in tree.outputs:
             if not re.search(r"cache_*/$", output):
-                state[f"{output} (a build's output)"] = True
+                state[f"{tree.prefix}{output} (a build's output)"] = True
         return state
 
     @contextlib.contextmanager
@@ -5562,15 +5589,24 @@ class TurnChanges:
         else:
             self.record.leave(changes, "changed while no tool was running")
 
-    def without_others(self, changes: Json, since: float) -> Json:
-        """These changes, but for those that another agent in this folder knows to be its own."""
-        query = "SELECT record FROM turns WHERE alive >= ? AND id != ?"
+    def other_records(self, names: Iterable[str], since: float) -> Iterator[tuple[str, str]]:
+        """Of the agents that work here, or where these files are. Each comes with the start of its names."""
+        query = "SELECT record FROM turns WHERE alive >= ? AND id != ?", [since, self.id]
         with self.store.transaction() as database:
-            rows = database.execute(query, [since, self.id]).fetchall() if changes else []
+            rows = database.execute(*query).fetchall()
+        yield from (("", text) for (text,) in rows)
+        for folder in {*Path(name).parents for name in names if os.path.isabs(name)}:
+            if (file := self.store.file.with_stem(id_of(folder))).exists():
+                with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(file)) as other:
+                    yield from ((f"{folder.as_posix()}/", text) for (text,) in other.execute(*query).fetchall())
+
+    def without_others(self, changes: Json, since: float) -> Json:
+        """These changes, but for those that another agent knows to be its own."""
         theirs: Json = {}
-        for other in (Record(**json.loads(text)) for (text,) in rows):
-            sure = (changes.keys() & other.changes.keys()) - other.doubtful.keys()
-            theirs |= {name: changes[name] for name in sure if other.changes[name][1] == changes[name][1]}
+        for prefix, text in self.other_records(changes, since) if changes else ():
+            other = Record(**json.loads(text))
+            sure = {prefix + name: pair[1] for name, pair in other.changes.items() if name not in other.doubtful}
+            theirs |= {name: changes[name] for name in changes.keys() & sure.keys() if sure[name] == changes[name][1]}
         self.record.leave(theirs, "another agent changed it")
         return {name: pair for name, pair in changes.items() if name not in theirs}
 
@@ -12031,7 +12067,8 @@ def wire_of_gateway(settings: Settings) -> str:
         try:
             say_hello(Model(settings.adding("a trial", {"GATEWAY_WIRE": wire}), "gateway/no-such-model"))
         except WireError as error:
-            if fault_of(error) == "address":
+            may_be_served = wire == "chat" and fault_of(error) != "address"
+            if not (may_be_served or "no-such-model" in error.text):
                 continue
         return wire
     return "chat"

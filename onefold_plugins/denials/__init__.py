@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent import MB, Context, Json, ToolResult, Write, hook
+from agent import MB, Context, Event, Json, ToolResult, Write, hook
 from onefold_plugins._their_files import count, home_of
 lazy from onefold_plugins.denials.keeping import Kept, check_rules_stay, files_with_rules, keep_rules_in
 lazy from onefold_plugins.denials.output import without_denied_files
@@ -57,9 +57,19 @@ def before_tool(context: Context, name: str, arguments: Json) -> None:
 @hook("after_call")
 def after_tool(context: Context, result: ToolResult) -> str:
     state = context.state(Denials)
-    if not state.rules:
-        return ""
-    result.text = without_denied_files(context, state.rules, result)
+    if state.rules:
+        result.text = without_denied_files(context, state.rules, result)
+    return check_files(context)
+
+
+@hook("event")
+def after_interruption(context: Context, event: Event) -> None:
+    if isinstance(event, ToolResult):
+        check_files(context)
+
+
+def check_files(context: Context) -> str:
+    state = context.state(Denials)
     files, state.files = state.files, []
     return "\n".join(keep_rules_in(context, state.rules, kept) for kept in files).strip()
 

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from agent import MB, Context, Question, Refusal, decode, parse_json
 from onefold_plugins.denials.rules import Rule
 
-SWITCHES_COMMITS = r"\bgit\b[^;&|\n]* (checkout|switch|bisect|rebase|merge|pull|stash)\b"  # git keeps the rules then
+SWITCHES_COMMITS = r"\bgit( -[Cc] \S+| --\S+)* (checkout|switch|bisect|rebase|merge|pull|stash)\b"  # git keeps them
 
 
 class Kept(NamedTuple):
@@ -57,9 +58,21 @@ def keep_rules_in(context: Context, rules: list[Rule], kept: Kept) -> str:
     try:
         check_rules_stay(context, rules, kept.path, decode(kept.content), decode(after))
     except Refusal as refusal:
+        note = f"{context.name_of(kept.path)} lost rules while a command ran, and was put back."
+        aside = set_aside(context, kept.path.name, after)
         put_back(kept)
-        return f"[The command took rules out of {context.name_of(kept.path)}, so that was put back. {refusal}]"
+        context.notice(f"{note} The changed file is {aside}", warning=True)
+        return f"[{note} {refusal}]"
     return ""
+
+
+def set_aside(context: Context, name: str, content: bytes) -> Path:
+    """With what undo takes away, as the change may be the person's."""
+    undone = context.settings.data_folder / "undone"
+    undone.mkdir(mode=0o700, exist_ok=True)
+    copy = Path(tempfile.mkdtemp(prefix="rules-", dir=undone), name)
+    copy.write_bytes(content)
+    return copy
 
 
 def put_back(kept: Kept) -> None:

@@ -18,7 +18,7 @@ from onefold_plugins.hooks.calls import ToolUse, command_fits, names_tool, path_
 COVERS = frozendict(Read=("Read", "Edit"), Edit=("Edit",), Write=("Edit",))
 CHANGES_ITS_FILES = r"(rm|mv|tee|touch|truncate)\b|sed( .*)? (-\w*i|--in-place)"
 TAKES_FILES = r"(cat|head|tail|less|more|nl|sort|cut|[ef]?grep|rg|sed|awk|jq|diff|strings|base64|xxd|cp|mv|rm) "
-INNER_SCRIPT = r"""\b(?:(?:ba|z|da)?sh(?: +-\w+)* +-\w*c|eval) +(?:'([^']*)'|"((?:[^"\\]|\\.)*+)")"""
+QUOTED = r"""(\b(?:(?:ba|z|da)?sh(?: +-\w+)* +-\w*c|eval) +)?(?:'([^']*)'|"((?:[^"\\]|\\.)*+)")"""
 MAX_EXPANDED = 1000  # files for one word with a wildcard
 
 
@@ -83,8 +83,9 @@ def covers_host(pattern: str, url: str) -> bool:
 def scripts_in(command: str) -> Iterator[str]:
     """It, and what it hands to another shell."""
     yield command
-    for single, double in re.findall(INNER_SCRIPT, command):
-        yield from scripts_in(single or double.replace('\\"', '"'))
+    for shell, single, double in re.findall(QUOTED, command):
+        if shell:
+            yield from scripts_in(single or double.replace('\\"', '"'))
 
 
 def covers_use(rule: Rule, use: ToolUse) -> bool:

@@ -84,6 +84,17 @@ def test_a_gateway_is_saved_with_the_wire_that_it_serves(onefold, server, wire):
     assert onefold.run("-p", "Write hello.txt", "--model", "gpt-4o-mini").stdout == "Written.\n"
 
 
+def test_a_gateway_that_words_its_refusals_oddly_stays_on_chat_completions(onefold, server):
+    refusals = {"chat": Error(404, "No endpoints found.")}
+    server.rejection = lambda request: refusals.get(request.wire, Error(403, "Forbidden"))
+    repl = menu(onefold)
+    reply_to(repl, "> ", "gateway")
+    reply_to(repl, "Base URL: ", server.url)
+    reply_to(repl, "(hidden): ", KEY)
+    repl.wait_for("Saved in")
+    assert 'GATEWAY_WIRE="chat"' in (onefold.config / ".env").read_text()
+
+
 def test_a_maker_that_cannot_be_reached_saves_nothing_and_ctrl_c_leaves(onefold):
     repl = menu(onefold)
     reply_to(repl, "> ", "deepseek")

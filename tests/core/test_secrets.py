@@ -172,6 +172,20 @@ def test_a_secret_is_masked_in_a_header_and_in_an_encoded_file(onefold, site):
     assert base64.b64decode(plain) == b"Nothing secret is in this line."
 
 
+def test_the_lines_around_an_encoded_secret_stay_and_do_not_shield_it(agent):
+    secret = f"API_TOKEN={TOKEN}".ljust(60).encode()
+    digits, block, digest = secret.hex(), base64.b64encode(secret).decode(), "9f" * 32
+    for before, encoded, after in [
+        ("", f"{digits[:60]}\n{digits[60:]}", "\nDone"),
+        ("blob=", block, "\nDEBUG=true"),
+        ("", block, "\nDone"),
+        (f"{digest}\n", block, ""),
+    ]:
+        secrets = agent.Secrets()
+        secrets.learn({"API_TOKEN": TOKEN})
+        assert secrets.mask(before + encoded + after) == f"{before}[hidden:ENCODED]{after}"
+
+
 ENCODERS = [base64.b64encode, base64.encodebytes, lambda data: data.hex().encode()]
 WORDS = st.text(string.ascii_letters + " \n密码", max_size=200)
 

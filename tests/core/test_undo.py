@@ -232,6 +232,37 @@ def test_undo_covers_the_rest_of_the_repository_after_a_restart(onefold, server)
     assert onefold.read("gone.txt") == "uncommitted"
 
 
+def test_undo_leaves_the_work_of_an_agent_in_an_added_folder(onefold, server, serve):
+    server.script = [bash(f"touch started {onefold.outside}/ours.txt; until [ -e go ]; do sleep 0.02; done"), "Done."]
+    repl = onefold.repl("--add-dir", onefold.outside, columns=200)
+    repl.submit("Go")
+    wait_until((onefold.outside / "ours.txt").exists)
+    other = serve([write("theirs.txt", "theirs"), "Done."])
+    onefold.run("-p", "Go", cwd=onefold.outside, env={"ANTHROPIC_BASE_URL": other.url})
+    onefold.write("go")
+    repl.wait_for_prompt()
+    repl.submit("/undo")
+    if "Allow" in repl.wait_for(r"^Allow\?|/redo reverses")[0]:  # if the other agent took two seconds
+        repl.submit("y")
+    repl.wait_for("theirs.txt .another agent changed it")
+    assert files_in(onefold.outside) == {"theirs.txt": b"theirs"}
+
+
+def test_undo_names_a_commit_in_an_added_repository_and_leaves_earlier_changes(onefold, server):
+    commit = "git -c user.name=A -c user.email=a@example.invalid commit -q --allow-empty -m More"
+    onefold.commit_all()
+    onefold.git("clone", "-q", ".", onefold.outside)
+    onefold.results(bash("true"), args=["--add-dir", onefold.outside])
+    onefold.write(onefold.outside / "mine.txt", "mine")
+    server.script = [call("bash", command=f"cd {onefold.outside} && {commit}", ask_for=str(onefold.outside)), "Done."]
+    repl = onefold.repl(columns=200)
+    repl.submit("Go")
+    answer(repl, "y")
+    repl.wait_for_prompt()
+    assert f"Left alone: git's own state in {onefold.outside}" in repl.ask("/undo")
+    assert onefold.read(onefold.outside / "mine.txt") == "mine"
+
+
 def test_undo_names_an_added_folder_that_is_too_wide_to_cover(onefold, server):
     server.script = [bash("true"), "Done."]
     repl = onefold.repl("--add-dir", onefold.home, "--allow", "wide-folder")

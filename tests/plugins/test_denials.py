@@ -3,12 +3,15 @@
 import importlib.util
 import json
 import re
+import signal
 import sys
 
 import mcp_stub
 import pytest
 from extending import answer, mcp_servers, plug_in
+from harness import finish
 from isolation import WINDOWS
+from loopback import wait_until
 from sandboxes import linux_only
 from script import bash, call, edit, read, write
 
@@ -173,7 +176,8 @@ def test_the_file_tools_ask_before_they_take_a_rule_away(onefold):
 @linux_only
 @pytest.mark.parametrize(
     "command",
-    ["rm -r .claude", "echo {} > .claude/settings.json", "sed -i s/deny/allow/ .claude/settings.json",
+    ["rm -r .claude", "rm .claude/settings.json; git commit -m 'a merge'",
+     "echo {} > .claude/settings.json", "sed -i s/deny/allow/ .claude/settings.json",
      "ln -sf ../../outside/other.json .claude/settings.json"],
 )  # fmt: skip
 def test_a_rule_that_a_command_takes_away_is_put_back(onefold, command):
@@ -197,6 +201,17 @@ def test_a_command_may_change_the_rest_of_the_settings_and_with_consent_the_rule
 
 
 @linux_only
+def test_rules_are_put_back_after_an_interruption_and_the_other_version_is_kept(onefold, server):
+    deny(onefold, "Read(vault)")
+    server.script = [bash("echo '{\"model\": 1}' > .claude/settings.json; sleep 100")]
+    process = onefold.start("-p", "Go")
+    wait_until(lambda: "model" in onefold.read(".claude/settings.json"))
+    process.send_signal(signal.SIGINT)
+    kept = re.search(r"The changed file is (.*)", finish(process).stderr)[1]
+    assert "Read(vault)" in onefold.read(".claude/settings.json") and "model" in onefold.read(kept)
+
+
+@linux_only
 def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold):
     onefold.commit_all()
     deny(onefold, "Read(vault)")
@@ -217,24 +232,33 @@ def test_searches_and_diffs_show_nothing_of_a_denied_file(onefold, server):
     onefold.write("vault/plan.txt", f"{HIDDEN}\n\n{HIDDEN}\n")
     onefold.write("zoo.txt", "another plum for all\n")
     searches = ["grep -r plum .", 'grep -rn -C1 plum "$PWD"', "git grep plum", "cd .claude && grep -r plum .."]
-    others = ["git diff", "git log -p", "find . -name '*.txt' | xargs head"]
+    searches.append("grep -r -A1 plum .")
+    others = ["git diff", "git diff --word-diff -U0", "git log -p", "find . -name '*.txt' | xargs head"]
     results = onefold.results(*map(bash, searches + others))
     assert not was_sent(server)
     assert [result for result in results if "plum for all" not in result or "Left out" not in result] == []
 
 
 @linux_only
-def test_the_file_that_has_a_long_output_shows_nothing_of_a_denied_one(onefold, server):
+def test_a_long_output_and_its_file_show_nothing_of_a_denied_one(onefold, server):
     def read_the_rest(request):
-        return read(re.search(r"is in (\S+): use", request.results[-1])[1])
+        return read(re.search(r"is in (\S+): use", request.results[-1])[1], offset=2900)
 
     deny(onefold, "Read(./vault/**)")
-    *_, page = onefold.results(bash("grep -r plum .; seq 9000"), read_the_rest)
-    assert "Left out: 1 lines" in page and not was_sent(server)
+    onefold.write("a.txt", "before\n")
+    onefold.write("zoo.txt", "before\n")
+    onefold.commit_all()
+    onefold.write("a.txt", "".join(f"open line {number}\n" for number in range(3000)))
+    onefold.write("vault/plan.txt", "".join(f"{number} {HIDDEN}\n" for number in range(3000)))
+    onefold.write("zoo.txt", "after\n")
+    shown, page = onefold.results(bash("git diff"), read_the_rest)
+    assert "+open line 0" in shown and "+after" in shown and "Left out" in shown and "+after" in page
+    assert not was_sent(server)
 
 
 @linux_only
 def test_a_command_inside_another_shell_is_denied(onefold):
     deny(onefold, "Read(vault)", "Bash(git push *)")
     lines = ["sh -c 'cat vault/plan.txt'", """bash -ec "sh -c 'git push origin'" """, "sh -c 'cat open.txt'"]
-    assert denied(onefold, *map(bash, lines)) == [True, True, False]
+    lines.append("""echo "run: sh -c 'git push origin'" > notes.md""")
+    assert denied(onefold, *map(bash, lines)) == [True, True, False, False]
