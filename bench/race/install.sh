@@ -35,7 +35,7 @@ for name; do
     node) install_node ;;
     pi) node_peer pi @earendil-works/pi-coding-agent@1.12.0 ;;
     claude) node_peer claude @anthropic-ai/claude-code@2.1.361 ;;
-    codex) node_peer codex @openai/codex@0.182.0 ;;
+    codex) node_peer codex @openai/codex@0.183.0 ;;
     mini) python_peer mini mini-swe-agent==3.1.0 ;;
     sdk) python_peer sdk anthropic==2.25.0 langfuse==5.4.0 python-dotenv ;;
     onefold) python_peer onefold --reinstall-package onefold "$CHECKOUT" ;;

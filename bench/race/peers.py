@@ -43,7 +43,7 @@ CLAUDE_SWITCHES = (
 class Peer:
     command: list[str]  # alone, it starts the interactive mode
     headless: list[str]  # added for one unattended turn; the task comes last
-    ready: str  # a regex that matches the screen once the prompt is drawn
+    ready: str  # a regex that matches the screen once the prompt is drawn; empty if it has none
     env: dict[str, str]
     files: dict[str, str] = field(default_factory=dict)  # written under HOME; @WORK@ is the workdir
     traces: bool = False
@@ -73,6 +73,7 @@ PEERS = {
         [node_program("codex")], ["exec"], "›", {"OPENAI_API_KEY": KEY}, {".codex/config.toml": CODEX_CONFIG}
     ),
     "sdk": Peer([f"{ROOT}/sdk/bin/python", f"{HERE}/sdk_loop.py"], [], "you>", ANTHROPIC, traces=True),
+    "wire": Peer([f"{ROOT}/onefold/bin/python", f"{HERE}/wire_only.py"], [], "", {**ANTHROPIC, "MODEL_ID": MODEL}),
     "onefold": Peer(  # as installed, with its sandbox, log and tracing on
         [f"{ROOT}/onefold/bin/onefold", "--max-steps", "500"],
         ["-p"],

@@ -3,15 +3,17 @@
     bench/race/install.sh
     ~/.cache/onefold-peers/tools/bin/python bench/race/race.py [AGENT...] [--runs 5]
 
-Prints medians, and Onefold's ratios to the best peer. The agents take turns in every round, so that they share
-any drift in the machine's load. Only ratios from one run mean anything.
+Prints medians, and Onefold's ratios to the best peer. The agents take turns in every round, in a shuffled order, so
+that they share any drift in the machine's load. Only ratios from one run mean anything.
 """
 
 import argparse
 import json
 import os
+import random
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
@@ -39,6 +41,7 @@ FIGURES = {
     "late_memory": ("Peak MB, 200 steps", ".0f"),
     "bytes": ("First request, bytes", ",.0f"),
 }
+SETTLING_SECONDS = 0.3  # the kernel clears up after a trial, which would slow the next
 RIVALS = ("pi", "claude", "codex")
 
 
@@ -52,8 +55,11 @@ def measure(names, stages, runs, scratch):
         arguments, figures = STAGES[stage]
         for number in range(runs):
             print(f"{stage}: round {number + 1} of {runs}", file=sys.stderr)
-            first = number % len(names)
-            for name in names[first:] + names[:first]:
+            for name in random.Random(number).sample(names, len(names)):
+                if stage == "prompt" and not PEERS[name].ready:
+                    continue
+                os.sync()
+                time.sleep(SETTLING_SECONDS)
                 result = trial.run(name, scratch / name, **arguments)
                 if "invalid" in result:
                     print(f"{name}: invalid trial: {result['invalid']}", file=sys.stderr)
