@@ -817,7 +817,7 @@ def text_encoded_in(run: str) -> str:
     return ""
 
 
-def encoded_texts(run: re.Match[str]) -> Found:
+def encoded_texts(run: re.Match[str]) -> Iterator[tuple[int, int, str]]:
     """What looks like one wrapped block may have a word on the line after it, or be a list."""
     for block in (run[0], run[0].rpartition("\n")[0].rstrip()):
         if plain := block and text_encoded_in(block):
@@ -2568,10 +2568,12 @@ class BodyEncoder:
     def encode(self, body: Json) -> bytes:
         others = dict(body)
         name = "input" if "input" in body else "messages"
-        pairs = zip(others.pop(name), itertools.chain(self.last, itertools.repeat(({}, b"{}"))), strict=False)
-        self.last = [old if message == old[0] else (message, encoded(message)) for message, old in pairs]
+        messages = others.pop(name)
+        pairs = itertools.zip_longest(messages, self.last[: len(messages)])
+        self.last = [old if old and old[0] == new else (new, encoded(new)) for new, old in pairs]
         pieces = [data for _, data in self.last] or [b""]
-        pieces[0] = encoded(others | {name: []}).removesuffix(b"]}") + pieces[0]
+        opening = encoded(others | {name: []}).removesuffix(b"]}")
+        pieces[0] = opening + pieces[0]
         pieces[-1] += b"]}"
         return b",".join(pieces)
 
@@ -9427,7 +9429,7 @@ def load_plug_ins(context: Context) -> None:
     if len(EVERY_CONTEXT) < 2:  # that there are several is all that matters
         EVERY_CONTEXT.append(context)
     if parent := context.parent:  # nobody is asked again, and a project's own run only in its folder
-        context.plug_ins.include(parent.plug_ins if parent.workdir == context.workdir else SHARED)
+        context.plug_ins.include(parent.plug_ins if workspace.helps else SHARED)
         context.plug_ins.commands.clear()
         return
     with calling(context):
