@@ -223,7 +223,7 @@ def tree(onefold, scale, runs):
     yield "First snapshot in a folder, holding up the first tool", sizes, repl.turn(bash("touch first"))[1]
     for run in range(runs):
         entered, before, after = repl.turn(bash(f"touch later_{run}"))
-        yield "Later snapshot, holding up the request", sizes, entered
+        yield "Enter to request, in a repository", sizes, entered
         yield "Later snapshot, holding up the first tool", sizes, before
         yield "Later snapshot, holding up the prompt", sizes, after
         began = time.monotonic()

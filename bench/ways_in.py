@@ -7,6 +7,7 @@ It sets up a clone of the last commit with bootstrap.py, and a lone agent.py wit
 
 import argparse
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -54,17 +55,17 @@ def main() -> None:
             (base / name).mkdir()
         env = {"PATH": os.defpath, "HOME": str(base / "home"), "UV_OFFLINE": "1", **wire_env("messages", server)}
         options = {"env": env, "cwd": base / "work", "stdin": subprocess.DEVNULL, "capture_output": True}
-        for _ in range(runs + 1):
-            for name, command in ways.items():
+        for number in range(runs + 1):
+            for name in random.Random(number).sample(list(ways), len(ways)):  # each run slows the next a little
                 began = time.monotonic()
-                subprocess.run([*command, "-p", "Hi"], check=True, **options)
+                subprocess.run([*ways[name], "-p", "Hi"], check=True, **options)
                 samples[name].append(server.requests[-1].received - began)
             began = time.monotonic()
             subprocess.run([sys.executable, "-c", "pass"], check=True, **options)
             samples["Python's own start, for comparison"].append(time.monotonic() - began)
-    print("| Way in | To first request, ms |\n|---|--:|")
+    print("| Way in | To first request: median, ms | Fastest, ms |\n|---|--:|--:|")
     for name, (_, *seconds) in samples.items():  # the first run compiles the libraries
-        print(f"| {name} | {median(seconds) * 1000:.0f} |")
+        print(f"| {name} | {median(seconds) * 1000:.0f} | {min(seconds) * 1000:.0f} |")
 
 
 if __name__ == "__main__":
