@@ -86,7 +86,6 @@ from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Protocol, Text
 lazy import ast  # a SyntaxError here means that this Python is older than 3.15
 lazy import asyncio
 lazy import base64
-lazy import binascii
 lazy import bisect
 lazy import ctypes
 lazy import difflib
@@ -808,7 +807,7 @@ def formatted_tokens(text: str) -> Found:
 
 def text_encoded_in(run: str) -> str:
     """As hexadecimal or as base64. Most such runs are names and digests, whose start tells so at once."""
-    for unpack in (bytes.fromhex, functools.partial(binascii.a2b_base64, padded=False)):
+    for unpack in (bytes.fromhex, lambda digits: base64.b64decode(f"{digits}==")):
         with contextlib.suppress(ValueError):
             codecs.utf_8_decode(unpack(run[:16]))  # which allows a cut character at the end
             digits = "".join(run.split()).rstrip("=")
@@ -5500,7 +5499,7 @@ class TurnChanges:
                 self.lasting |= self.lasting_in(tree)
 
     def lasting_state(self) -> dict[str, object]:
-        return {**self.lasting_in(tree) for tree in self.snapshots.trees()}
+        return dict([*self.lasting_in(tree).items() for tree in self.snapshots.trees()])
 
     def lasting_in(self, tree: Snapshots) -> dict[str, object]:
         own = self.snapshots.repository
