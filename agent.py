@@ -4323,10 +4323,18 @@ class Snapshots:
             return {}
         changes = self.scan_tree(kind, killed_turn, as_of or time.time())
         for tree in self.trees()[1:]:
-            is_first = not tree.watcher  # and then what differs is from before it was added
-            found = tree.scan_tree("start" if is_first else kind)
-            changes |= {tree.prefix + name: pair for name, pair in found.items() if not is_first}
+            if tree.can_compare(killed_turn):
+                changes |= {tree.prefix + name: pair for name, pair in tree.scan_tree(kind, killed_turn).items()}
+            else:  # what differs is from before it was added
+                tree.scan_tree("start")
         return changes
+
+    def can_compare(self, killed_turn: float | None) -> bool:
+        """With the tree as this run has seen it, or as a killed turn left it in the store."""
+        if killed_turn is None:
+            return bool(self.watcher)
+        with self.store.transaction():
+            return bool(self.store.load(killed_turn, self.prefix))
 
     def scan_tree(self, kind: ScanKind, killed_turn: float | None = None, as_of: float = 0) -> Json:
         if self.too_many:
@@ -11734,7 +11742,7 @@ def load_ahead(agent: Agent) -> None:
     """What a first turn needs, wherever it is shown."""
     if model := agent.model:
         model.endpoint.load()
-        model.cost(Usage())
+        model.listed  # noqa: B018  # the price list, which has the window too
     importlib.import_module("sqlite3")
     for handler in list(agent.plug_ins.tools.values()):
         with contextlib.suppress(Exception):  # reported when the conversation starts

@@ -263,6 +263,24 @@ def test_undo_names_a_commit_in_an_added_repository_and_leaves_earlier_changes(o
     assert onefold.read(onefold.outside / "mine.txt") == "mine"
 
 
+def test_undo_covers_an_added_folder_after_a_crash(onefold, server):
+    onefold.write("rewrite.sh", REWRITE)
+    for name in ("kept.txt", "gone.txt", "untouched.txt"):
+        onefold.write(onefold.outside / name, name)
+    before = files_in(onefold.outside)
+    server.script = [bash(f"sh rewrite.sh {onefold.outside}; sleep 100")]
+    process = onefold.start("-p", "Go", "--add-dir", onefold.outside)
+    wait_until((onefold.outside / "new/file.txt").exists)
+    time.sleep(0.3)
+    process.kill()
+    process.wait()
+    repl = onefold.repl("--continue", "--add-dir", onefold.outside, columns=200)
+    repl.submit("/undo")
+    assert "untouched" not in answer(repl, "y")  # a deletion has no time, so it may be the person's
+    repl.wait_for_prompt()
+    assert files_in(onefold.outside) == before
+
+
 def test_undo_names_an_added_folder_that_is_too_wide_to_cover(onefold, server):
     server.script = [bash("true"), "Done."]
     repl = onefold.repl("--add-dir", onefold.home, "--allow", "wide-folder")
