@@ -1,10 +1,11 @@
 """Where other agents keep their files. The `instructions`, `skills` and `commands` plug-ins share this package."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from agent import Context
+from agent import MB, Context
 
 # Each agent's folder in the home folder, and the variable that moves it. In a project it is .NAME.
 HOMES = frozendict(
@@ -40,6 +41,15 @@ def home_of(context: Context, agent: str) -> Path:
     if name.startswith(".config/") and os.path.isabs(environment.get("XDG_CONFIG_HOME", "")):
         return Path(environment["XDG_CONFIG_HOME"], agent)
     return Path.home() / name
+
+
+def content_of(path: Path) -> bytes:
+    """Empty for what is no file, or cannot be read."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(MB)
+    return b""
 
 
 def project_folders(context: Context) -> list[Path]:

@@ -3,13 +3,11 @@
 Plug-ins load by name, and this one must see a read before `documents` answers it.
 """
 
-import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent import MB, Context, Event, Json, ToolResult, Write, hook
-from onefold_plugins._their_files import count, home_of
+from agent import Context, Event, Json, ToolResult, Write, hook
+from onefold_plugins._their_files import content_of, count, home_of
 lazy from onefold_plugins.denials.keeping import Kept, check_rules_stay, files_with_rules, keep_rules_in
 lazy from onefold_plugins.denials.output import without_denied_files
 lazy from onefold_plugins.denials.rules import Rule, check_call, check_file, rules_in
@@ -27,11 +25,10 @@ def read_rules(context: Context) -> Iterator[Rule]:
     for folder in (context.workdir, context.top):
         for name in ("settings.json", "settings.local.json"):
             anchors.setdefault(folder / ".claude" / name, folder)
-    for path in filter(os.path.isfile, anchors):
-        with contextlib.suppress(OSError), path.open("rb") as file:  # `hooks` tells of one that cannot be read
-            data = file.read(MB)
-            if b'"deny"' in data or b'"ask"' in data:
-                yield from rules_in(context, path, data, anchors[path])
+    for path, anchor in anchors.items():
+        data = content_of(path)  # `hooks` tells of one that cannot be read
+        if b'"deny"' in data or b'"ask"' in data:
+            yield from rules_in(context, path, data, anchor)
 
 
 @hook("start")

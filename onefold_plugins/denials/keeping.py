@@ -7,10 +7,14 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from agent import MB, Context, Question, Refusal, decode, parse_json
+from agent import Context, Question, Refusal, decode, parse_json
+from onefold_plugins._their_files import content_of
 from onefold_plugins.denials.rules import Rule
+from onefold_plugins.hooks.calls import simple_commands
 
-SWITCHES_COMMITS = r"\bgit( -[Cc] \S+| --\S+)* (checkout|switch|bisect|rebase|merge|pull|stash)\b"  # git keeps them
+GIT = r"git( -[Cc] \S+| --\S+)*"
+SWITCHES_COMMITS = rf"{GIT} (checkout|switch|bisect|rebase|merge|pull|stash)\b(?!.*(\.claude| -- ))[^>]*"
+ONLY_LOOKS = rf"({GIT} (status|log|diff|show|branch|fetch)|cd|ls|echo|cat|head|tail|grep)\b[^>]*"
 
 
 class Kept(NamedTuple):
@@ -21,17 +25,16 @@ class Kept(NamedTuple):
     content: bytes
 
 
-def content_of(path: Path) -> bytes:
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(MB)
-    return b""
+def only_switches_commits(command: str) -> bool:
+    """Git then still has the rules."""
+    parts = [part for part in simple_commands(re.sub(r"\d?>(&\d|\s*/dev/null)", "", command)) if part]
+    others = [part for part in parts if not re.fullmatch(SWITCHES_COMMITS, part)]
+    return len(others) < len(parts) and all(re.fullmatch(ONLY_LOOKS, part) for part in others)
 
 
 def files_with_rules(context: Context, rules: list[Rule], command: str) -> list[Kept]:
     """The project's, which a command can change."""
-    if re.search(SWITCHES_COMMITS, command):
+    if only_switches_commits(command):
         return []
     files = {rule.file for rule in rules if rule.file.is_relative_to(context.top)}
     return [Kept(path, path.resolve(), content_of(path)) for path in files]
@@ -80,5 +83,7 @@ def put_back(kept: Kept) -> None:
     for step in (kept.path.parent, kept.path):
         if step.is_symlink() and kept.path.resolve() != kept.real:
             step.unlink()
+    if kept.path.is_fifo():  # a write to it would never end
+        kept.path.unlink()
     kept.path.parent.mkdir(exist_ok=True)
     kept.path.write_bytes(kept.content)

@@ -21,6 +21,7 @@ AFTER_A_NAME = re.compile("[:-]")  # as grep ends a file's name, before a match 
 SAVED_AS = r"(\w+\.txt): use read_file or grep\.\]"
 AROUND_A_CUT = r"(?m)^.*\n(\[\.\.\.( [\d,]+ characters left out \.\.\.)?\])\n.*"
 MAX_NAME = 300
+SHOWN_LINES = 2000  # at each end of a long output; more than a result has room for
 
 
 def names_opening(line: str) -> Iterator[str]:
@@ -70,7 +71,9 @@ class Sieve:
         saved.write_bytes("\n".join(kept).encode(errors="surrogateescape"))
         denied = set(self.dropped).difference(kept)
         whole_lines = re.sub(AROUND_A_CUT, r"\1", shown).split("\n")
-        comparable = (line for line in whole_lines if "[hidden:" not in line)  # the file has no masks
+        ends = "\n".join([*kept[:SHOWN_LINES], *kept[-SHOWN_LINES:]])
+        allowed = set(self.context.mask(ends).split("\n"))  # the file has no masks
+        comparable = (line for line in whole_lines if "[hidden:" not in line or line in allowed)
         return "\n".join(line for line in comparable if line not in denied)
 
 

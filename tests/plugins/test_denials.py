@@ -178,7 +178,8 @@ def test_the_file_tools_ask_before_they_take_a_rule_away(onefold):
     "command",
     ["rm -r .claude", "rm .claude/settings.json; git commit -m 'a merge'",
      "echo {} > .claude/settings.json", "sed -i s/deny/allow/ .claude/settings.json",
-     "ln -sf ../../outside/other.json .claude/settings.json"],
+     "ln -sf ../../outside/other.json .claude/settings.json", "git checkout -b x; rm .claude/settings.json",
+     "git stash list; echo {} > .claude/settings.json", "rm .claude/settings.json; mkfifo .claude/settings.json"],
 )  # fmt: skip
 def test_a_rule_that_a_command_takes_away_is_put_back(onefold, command):
     deny(onefold, "Read(vault)")
@@ -212,12 +213,13 @@ def test_rules_are_put_back_after_an_interruption_and_the_other_version_is_kept(
 
 
 @linux_only
-def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold):
+@pytest.mark.parametrize("command", ["git checkout -q HEAD~", "cd . && git checkout HEAD~ 2>&1 | tail -1; git status"])
+def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold, command):
     onefold.commit_all()
     deny(onefold, "Read(vault)")
     onefold.git("add", ".")
     onefold.git("commit", "-qm", "Add rules")
-    assert denied(onefold, bash("git checkout -q HEAD~"), read("vault/plan.txt")) == [False, True]
+    assert denied(onefold, bash(command), read("vault/plan.txt")) == [False, True]
     assert onefold.git("status", "--porcelain") == ""
 
 
@@ -250,8 +252,9 @@ def test_a_long_output_and_its_file_show_nothing_of_a_denied_one(onefold, server
     onefold.commit_all()
     onefold.write("a.txt", "".join(f"open line {number}\n" for number in range(3000)))
     onefold.write("vault/plan.txt", "".join(f"{number} {HIDDEN}\n" for number in range(3000)))
-    onefold.write("zoo.txt", "after\n")
+    onefold.write("zoo.txt", "after\nDB_PASSWORD=swordfish\n")
     shown, page = onefold.results(bash("git diff"), read_the_rest)
+    assert "+DB_PASSWORD=[hidden:" in shown
     assert "+open line 0" in shown and "+after" in shown and "Left out" in shown and "+after" in page
     assert not was_sent(server)
 
