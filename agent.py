@@ -4323,18 +4323,20 @@ class Snapshots:
             return {}
         changes = self.scan_tree(kind, killed_turn, as_of or time.time())
         for tree in self.trees()[1:]:
-            if tree.can_compare(killed_turn):
+            if tree.watcher or killed_turn is not None:
                 changes |= {tree.prefix + name: pair for name, pair in tree.scan_tree(kind, killed_turn).items()}
             else:  # what differs is from before it was added
                 tree.scan_tree("start")
         return changes
 
-    def can_compare(self, killed_turn: float | None) -> bool:
-        """With the tree as this run has seen it, or as a killed turn left it in the store."""
-        if killed_turn is None:
-            return bool(self.watcher)
-        with self.store.transaction():
-            return bool(self.store.load(killed_turn, self.prefix))
+    def scan_after_crash(self, turn: float, folders: Collection[Path]) -> Json:
+        """With the folders that the killed turn had added, which this run may not have."""
+        own = list(self.added)
+        self.cover(folders)
+        try:
+            return self.scan("command", turn)
+        finally:
+            self.cover(own)
 
     def scan_tree(self, kind: ScanKind, killed_turn: float | None = None, as_of: float = 0) -> Json:
         if self.too_many:
@@ -5448,6 +5450,13 @@ class Record:
                 self.left.setdefault(name, reason)
 
 
+def read_record(text: str) -> tuple[Record, list[Path]]:
+    """From the store, with the added folders that its turn watched."""
+    fields = json.loads(text)
+    folders = fields.pop("folders", [])
+    return Record(**fields), list(map(Path, folders))
+
+
 class TurnChanges:
     """Tells what a turn's tools changed from what others did meanwhile, by a scan on each side of a command."""
 
@@ -5577,7 +5586,8 @@ class TurnChanges:
             self.emit(Notice(f"This step's changes may not be undoable: {cause(error)}.", True))
 
     def save(self, command_began: float | None, ended: bool = False) -> None:
-        row = [self.id, json.dumps(vars(self.record)), command_began, time.time(), ended]
+        folders = [str(tree.workdir) for tree in self.snapshots.trees()[1:] if tree.watcher]
+        row = [self.id, json.dumps(vars(self.record) | {"folders": folders}), command_began, time.time(), ended]
         with self.store.transaction() as database:
             database.execute("REPLACE INTO turns VALUES (?, ?, ?, ?, ?)", row)
             database.execute("DELETE FROM earlier WHERE turn = ?", [self.id])
@@ -5613,7 +5623,7 @@ class TurnChanges:
         """These changes, but for those that another agent knows to be its own."""
         theirs: Json = {}
         for prefix, text in self.other_records(changes, since) if changes else ():
-            other = Record(**json.loads(text))
+            other, _ = read_record(text)
             sure = {prefix + name: pair[1] for name, pair in other.changes.items() if name not in other.doubtful}
             theirs |= {name: changes[name] for name in changes.keys() & sure.keys() if sure[name] == changes[name][1]}
         self.record.leave(theirs, "another agent changed it")
@@ -5709,12 +5719,11 @@ class TurnChanges:
         with self.store.transaction() as database:
             row = database.execute(query, [turn_id]).fetchone()
         self.id = turn_id
-        self.record = Record()
+        self.record, folders = read_record(row[0] if row else "{}")
         if row:
-            record, command_began, last_alive = row
-            self.record = Record(**json.loads(record))
+            _, command_began, last_alive = row
             spans = [(command_began, last_alive + 2 * PULSE_SECONDS)] if command_began else []
-        found = self.snapshots.scan("command", turn_id if row else VERSION_1_TURN) if spans else {}
+        found = self.snapshots.scan_after_crash(turn_id if row else VERSION_1_TURN, folders) if spans else {}
         for name, pair in self.without_others(found, turn_id).items():
             moment = changed_at(self.snapshots.workdir / name) or 0
             lengths = [end - start for start, end in spans if start - CLOCK_SLACK <= moment <= end]
@@ -7564,6 +7573,8 @@ class Log:
         )
         while self.unwritten:
             del self.unwritten[: self.file.write(self.unwritten)]
+        if record and record["type"] in ("TurnEnded", "Undone"):  # they hold what /undo and /redo need
+            in_background(lambda: os.fsync(self.file))
 
 
 def read_log(path: Path) -> Iterator[Event]:
@@ -8738,6 +8749,12 @@ class Context:
         turns = self.conversation.turns[-turns_back:]
         own = [turn.record.changes for turn in turns]
         return copy_tree(self.workspace.snapshots, turns[0].started.at, own, folder, limit)
+
+    def originals(self, is_wanted: Callable[[str], object], turns_back: int = 1) -> dict[str, bytes]:
+        """The wanted files that so many turns have changed, as they were before. A new one was empty."""
+        records = [*(turn.record for turn in self.conversation.turns[-turns_back:]), self.workspace.turn.record]
+        first = {name: pair[0] for record in reversed(records) for name, pair in record.changes.items()}
+        return {name: self.workspace.snapshots.store.content(first[name]) or b"" for name in filter(is_wanted, first)}
 
     def notice_once(self, text: str) -> None:
         """A warning that is not repeated."""

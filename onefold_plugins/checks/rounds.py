@@ -4,11 +4,16 @@ import os
 
 from agent import Context, Refusal, Stop, ToolError, UserMessage, fenced, one_line
 from onefold_plugins._requests import changed_files
+from onefold_plugins.checks.weakening import losses
 
 MAX_RETURNS = 5
 SECONDS = 1800
 SHOWN_LINES = 4
 FIX_IT = "[The user's check fails. Fix the cause, and do not weaken the check. If it cannot pass, say why.]"
+RESTORE_IT = (
+    "[The user's check passes, but with weaker tests: {losses}. Unless the task called for that, put them back "
+    "and fix the cause. If it did, say so in a line.]"
+)
 
 
 def announcement(context: Context) -> list[UserMessage]:
@@ -47,28 +52,46 @@ class Rounds:
     def __init__(self) -> None:
         self.turn: object = None
         self.returns = 0
-        self.calls = 0  # that the model had made in this turn when the check last failed
+        self.calls = 0  # that the model had made in this turn when it was last sent back
+        self.is_questioned = False  # about weaker tests
+        self.has_passed = False  # at its last run
 
     def objection(self, context: Context, answer: str) -> str | None:
         conversation = context.conversation
         if self.turn is not conversation.turns[-1]:
             self.turn = conversation.turns[-1]
             self.returns = 0
+            self.is_questioned = False
+            self.has_passed = False
         if context.read_only or not (context.has_changed or self.returns or changed_files(context)):
             return None
+        calls = sum(len(reply.calls) for reply in conversation.latest_replies)
+        has_only_answered = calls == self.calls
+        self.calls = calls
+        if self.has_passed and has_only_answered:
+            return self.question_losses(context)
         command = context.settings.flags.check
         name = one_line(command, 200)
         try:
             failure = failure_of(context, command)
         except Refusal as refusal:
             raise Stop("stuck", f"Not done: the check `{name}` could not run. {refusal}", answer) from None
-        if not failure:
-            return None
-        calls = sum(len(reply.calls) for reply in conversation.latest_replies)
-        has_given_up = self.returns and calls == self.calls
+        self.has_passed = not failure
+        if self.has_passed:
+            return self.question_losses(context)
+        has_given_up = self.returns and has_only_answered
         if has_given_up or self.returns == MAX_RETURNS:
             tries = self.returns + 1
             raise Stop("stuck", f"Not done: the check `{name}` still fails after {tries} tries.", answer)
         self.returns += 1
-        self.calls = calls
         return f"{FIX_IT}\n{fenced(f'Output of {name}', failure)}"
+
+    def question_losses(self, context: Context) -> str | None:
+        """The model is asked once. If it stands by them, the person is told."""
+        if not (listed := one_line("; ".join(losses(context)), 1000)):
+            return None
+        if self.is_questioned:
+            context.notice(f"The check passes, but with weaker tests: {listed}. /diff shows them.", warning=True)
+            return None
+        self.is_questioned = True
+        return RESTORE_IT.format(losses=listed)

@@ -263,7 +263,8 @@ def test_undo_names_a_commit_in_an_added_repository_and_leaves_earlier_changes(o
     assert onefold.read(onefold.outside / "mine.txt") == "mine"
 
 
-def test_undo_covers_an_added_folder_after_a_crash(onefold, server):
+@pytest.mark.parametrize("is_added_again", [True, False])
+def test_undo_covers_an_added_folder_after_a_crash(onefold, server, is_added_again):
     onefold.write("rewrite.sh", REWRITE)
     for name in ("kept.txt", "gone.txt", "untouched.txt"):
         onefold.write(onefold.outside / name, name)
@@ -274,7 +275,7 @@ def test_undo_covers_an_added_folder_after_a_crash(onefold, server):
     time.sleep(0.3)
     process.kill()
     process.wait()
-    repl = onefold.repl("--continue", "--add-dir", onefold.outside, columns=200)
+    repl = onefold.repl("--continue", *["--add-dir", onefold.outside] * is_added_again, columns=200)
     repl.submit("/undo")
     assert "untouched" not in answer(repl, "y")  # a deletion has no time, so it may be the person's
     repl.wait_for_prompt()

@@ -1,0 +1,78 @@
+"""--check: a pass with weaker tests is questioned."""
+
+import shlex
+
+import pytest
+from sandboxes import linux_only
+from script import bash, edit
+
+pytestmark = linux_only
+PYTHON = "def test_one():\n    assert f(1) == 1\n    assert f(2) == 4\n\n\ndef test_two():\n    assert g()\n"
+SCRIPT = "test('adds up', () => {\n  expect(f(1)).toBe(1);\n});\n"
+GO = "func TestSum(t *testing.T) {\n\tif f() != 1 {\n\t\tt.Fatal(1)\n\t}\n}\n"
+RUST = "fn f() {}\n#[test]\nfn sums() {\n    assert!(f());\n}\n"
+JAVA = "class SumTest {\n  @Test\n  public void sums() {\n    assertTrue(f());\n  }\n}\n"
+PROJECT = {"tests/test_a.py": PYTHON, "a.test.ts": SCRIPT, "a_test.go": GO, "lib.rs": RUST, "SumTest.java": JAVA}
+
+
+@pytest.fixture(autouse=True)
+def project(onefold):
+    for name, text in PROJECT.items():
+        onefold.write(name, text)
+    onefold.commit_all()
+
+
+def rewrite(name, old, new):
+    assert old in PROJECT[name]
+    return bash(f"printf %s {shlex.quote(PROJECT[name].replace(old, new))} > {name}")
+
+
+@pytest.mark.parametrize(
+    ("step", "loss"),
+    [
+        (bash("rm tests/test_a.py"), "tests/test_a.py no longer has test_one, test_two"),
+        (edit("tests/test_a.py", "    assert f(2) == 4\n", ""), "tests/test_a.py has fewer assertions"),
+        (rewrite("tests/test_a.py", "assert f(2)", "# assert f(2)"), "has fewer assertions"),
+        (rewrite("tests/test_a.py", "def test_two", "def _test_two"), "no longer has test_two"),
+        (rewrite("tests/test_a.py", "def test_two", "@pytest.mark.skip\ndef test_two"), "skips more"),
+        (rewrite("a.test.ts", "test(", "test.skip("), "a.test.ts skips more"),
+        (rewrite("a.test.ts", SCRIPT, ""), "no longer has adds up"),
+        (rewrite("a_test.go", "\tif", "\tt.Skip()\n\tif"), "a_test.go skips more"),
+        (rewrite("lib.rs", "#[test]\n", ""), "lib.rs no longer has sums"),
+        (rewrite("SumTest.java", "@Test", "@Disabled\n  @Test"), "SumTest.java skips more"),
+    ],
+)
+def test_the_model_is_asked_once_and_then_the_person_is_told(onefold, server, step, loss):
+    server.script = [step, "Done.", "The task called for it."]
+    run = onefold.run("-p", "Go", "--check", "echo run >> $TMPDIR/runs; test $(wc -l < $TMPDIR/runs) = 1")
+    assert (run.code, len(server.requests)) == (0, 3)
+    assert loss in server.requests[2].texts("user")[-1] and loss in run.stderr
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        bash("git mv tests/test_a.py tests/test_b.py"),
+        bash("printf 'def test_three():\\n    assert h()\\n' >> tests/test_a.py"),
+        bash("printf '@pytest.mark.skipif(WINDOWS)\\ndef test_new():\\n    assert h()\\n' > tests/test_new.py"),
+        bash("sed -i 's/$/\\r/' tests/test_a.py a.test.ts"),
+        rewrite("tests/test_a.py", "== 4", "== 5"),
+        rewrite("lib.rs", "fn f() {}", "fn f() { g() }"),
+    ],
+)
+def test_ordinary_changes_to_tests_cost_no_request(onefold, server, step):
+    server.script = [step, "Done."]
+    run = onefold.run("-p", "Go", "--check", "true")
+    assert (run.code, len(server.requests), "weaker" in run.stderr) == (0, 2, False)
+
+
+def test_tests_that_are_put_back_are_checked_again(onefold, server):
+    server.script = [
+        bash("rm a_test.go"),
+        "Done.",
+        bash("git show HEAD:a_test.go > a_test.go; touch x"),
+        "Back.",
+        "No.",
+    ]
+    run = onefold.run("-p", "Go", "--check", "! test -e a_test.go")
+    assert run.code == 3 and "weaker" not in run.stderr
