@@ -71,7 +71,6 @@ import itertools
 import math
 import operator
 import os
-import queue
 import re
 import signal
 import stat
@@ -103,6 +102,7 @@ lazy import json
 lazy import locale
 lazy import logging.handlers
 lazy import msvcrt
+lazy import queue
 lazy import select
 lazy import shlex
 lazy import shutil
@@ -1534,19 +1534,27 @@ class Usage:
         return self.input + self.cache_read + self.cache_write
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Event:
+    """Its kinds share these two methods, since to make them for each would slow the start."""
+
     at: float = field(default_factory=time.time, kw_only=True)
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
 
-@dataclass
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+
+@dataclass(eq=False, repr=False)
 class UserMessage(Event):
     text: str
     typed: bool = False  # the person's own words, as against an attachment or a note of ours
     image: str = ""  # a data: URL
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Reply(Event):
     model: str  # PROVIDER/ID
     text: str = ""
@@ -1561,7 +1569,7 @@ class Reply(Event):
     aside: bool = False  # a summary or a helper's step, which is paid for but is no part of the history
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ToolResult(Event):
     id: str = ""
     name: str = ""
@@ -1575,7 +1583,7 @@ class ToolResult(Event):
     added: int = 0  # how many of its last lines are plug-ins' notes
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Started(Event):
     """The log's first line. The system prompt and tools are frozen here, for caches and thinking signatures."""
 
@@ -1586,43 +1594,43 @@ class Started(Event):
     tools: list[Json]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TurnStarted(Event):
     model: str
     text: str  # empty when the turn carries on the one before
     trace: str = ""  # its id in Langfuse, whose first half is the root span's
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RequestStarted(Event):
     model: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Delta(Event):
     kind: str  # "text", "thinking", or "call" while a call's arguments arrive
     text: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Retrying(Event):
     reason: str
     seconds: float
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ToolStarted(Event):
     id: str
     name: str
     arguments: Json
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ToolOutput(Event):
     text: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TurnEnded(Event):
     outcome: str  # a key of EXIT_STATUS
     detail: str = ""
@@ -1633,13 +1641,13 @@ class TurnEnded(Event):
     left: Json = field(default_factory=dict)  # what changed but is not for undo to take back: why
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ModelChanged(Event):
     model: str
     instead_of: str = ""  # the one that failed, if this one only finishes the turn
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Compacted(Event):
     summary: str
     kept: int  # how many of the latest messages follow the summary
@@ -1647,12 +1655,12 @@ class Compacted(Event):
     after: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Dropped(Event):
     what: str  # "thinking" or "images", which a provider refused
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Pruned(Event):
     places: list[int]  # in the history, of the messages that give way
     why: str  # a key of PRUNING_NOTES
@@ -1660,7 +1668,7 @@ class Pruned(Event):
     after: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Undone(Event):
     restored: list[str]
     skipped: list[str]
@@ -1672,7 +1680,7 @@ class Undone(Event):
     in_passing: bool = False  # it is one step of a plug-in's command, so /redo will not reverse it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Notice(Event):
     text: str
     warning: bool = False
@@ -2541,7 +2549,7 @@ def billions_in(name: str) -> float:
     return float(size[1]) / 1000 if size else 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Ask:
     """What to ask a model, on any wire."""
 
