@@ -679,6 +679,11 @@ NAMES_A_SECRET = compiled_later(r"Key|Token|Secret|Password|_key|_token|[,;]$") 
 ENV_LINE_START = compiled_later(  # what grep, cat -n, a diff or a list may put first, and then what the file itself may
     r"(\S+[:-](\d+[:-])?)?[\s\d]*([+<>-]\s*)?(#+\s*)?(export |declare -x |set |ENV |//\S+/:)?"
 )
+SETTING_START = compiled_later(r"""(\S+[:-](\d+[:-])?)?[\s\d#+-]*["']?""")
+HARD_TO_GUESS = compiled_later(  # with a sign or with scattered digits, as names in code hardly are
+    r"(?=.*[a-zA-Z])(?=.*\d)(?=.*[!#$%&*+?@^~]|.*[a-zA-Z]\d+[a-zA-Z].*\d)[^\s()<>\[\]{}\\]{8,200}"
+)
+MADE_UP = compiled_later(r"(?i)p[a@]ss|test|secret|token|example|dummy|fake|123")  # as in tests
 LINE_END = compiled_later(r"(?m)([ \t]+#.*)?[ \t\r]*$")
 JSON_LINE = r"""(?m)^[ \t+-]*+"((?:[^"\\\n]++|\\.)*+)",?\r?$"""  # a string that stands alone, also in a diff
 KEY_MARKER = compiled_later(r"-----(BEGIN|END) [A-Z ]*PRIVATE KEY[A-Z ]*-----")
@@ -763,6 +768,20 @@ def gives_secret_away(match: re.Match[str], line_start: str, name: str, value: s
             return True
     is_literal = value != match["value"] or (ends_line and not NAMES_A_SECRET.search(value))
     return bool(certain and is_literal and RANDOM_LOOKING.search(value) and not is_plain(value))
+
+
+def password_in_settings(match: re.Match[str], line_start: str, name: str, value: str) -> str:
+    """One that is too short to be known in code, but stands in a connection string, a query, YAML, JSON or TOML."""
+    if not (is_certain(name) or name.lower() == "pwd") or STAND_IN.search(value):
+        return ""
+    is_quoted = value != match["value"]
+    if match["sign"] == "=" and line_start.endswith(("?", "&", ";")) and not is_quoted:
+        value = re.split("[;&]", value)[0]
+        return value if HARD_TO_GUESS.fullmatch(value) else ""
+    ends_line = LINE_END.match(match.string, match.end("value") + match.string.startswith(",", match.end("value")))
+    is_a_setting = ends_line and SETTING_START.fullmatch(line_start) and HARD_TO_GUESS.fullmatch(value)
+    may_be_code = MADE_UP.search(value) if is_quoted else re.search(r"[.,;]$|_|\.[a-zA-Z]", value)
+    return value if is_a_setting and not may_be_code else ""
 
 
 def key_lines(text: str) -> Found:
@@ -892,6 +911,8 @@ class Secrets:
                 yield start, start + max(lengths), name
             elif gives_secret_away(match, line_start.removesuffix(name), name, value):
                 yield start, start + len(value), name
+            elif password := password_in_settings(match, line_start.removesuffix(name), name, value):
+                yield start, start + len(password), name
 
     def assigned_in_notebook(self, text: str) -> Found:
         """A cell's lines are JSON strings, whose quotes and escapes hide what they assign."""
@@ -3884,6 +3905,10 @@ def is_checkout_of(blob_id: str, data: bytes) -> bool:
     return any(algorithm(b"blob %d\0%s" % (len(blob), blob)).hexdigest() == blob_id for blob in blobs)
 
 
+def ref_in_words(name: str) -> str:
+    return f"git's {name.removeprefix('refs/')}"
+
+
 class Repository:
     """The repository that the workdir is in. It is only asked, and never in a way that runs a filter or a hook."""
 
@@ -3891,6 +3916,7 @@ class Repository:
         self.root, self.folder = root, git_folder(root)
         self.prefix = "".join(f"{part}/" for part in workdir.relative_to(root).parts)
         self.described: tuple[object, dict[str, str]] = (None, {})
+        self.branch = ""  # as last described
 
     def index_signature(self) -> object:
         return survey([self.folder / "index"])
@@ -3959,10 +3985,9 @@ class Repository:
         lines = git_text(self.root, "show-ref", "--head").splitlines()
         refs = {name: commit for commit, name in map(str.split, lines)}
         head = refs.pop("HEAD", "")
-        branch = git_text(self.root, "symbolic-ref", "-q", "HEAD").strip()
-        refs.pop(branch, None)
-        state = {f"git's {name.removeprefix('refs/')}": commit for name, commit in refs.items()}
-        place = branch.removeprefix("refs/heads/") or "no branch"
+        self.branch = git_text(self.root, "symbolic-ref", "-q", "HEAD").strip()
+        state = {ref_in_words(name): commit for name, commit in refs.items()}
+        place = self.branch.removeprefix("refs/heads/") or "no branch"
         state[f"git's HEAD, now at commit {head[:7]} on {place}"] = head
         state["what is staged in git"] = git_text(self.root, "diff-index", "--cached", "HEAD")
         return state
@@ -5318,6 +5343,10 @@ DANGERS = frozendict({  # program: a pattern for its arguments, and why the pers
 EDITORS = ("vi", "vim", "nvim", "nano", "pico", "emacs", "notepad")
 OVERWRITERS = {">", "tee", "truncate", "shred", "fallocate", "touch", "sqlite3", "gzip", "gunzip", "xz", "bzip2"}
 DISPOSABLE = (".pyc", ".o", ".obj", ".class", ".log", ".tmp", ".coverage")
+ONLY_LOOKS = (
+    r"(sleep|cd|cat|tail|head|grep|rg|ls|wc|stat|test|\[|ps|pgrep|date|echo|du|jq|nl|cut|sed -n(?!.* -i)"
+    r"|git (grep|diff|log|show|blame|status)|> (/dev/null|1|2)$)( |$)"
+)
 MAX_COMMAND_BYTES = 100_000
 
 
@@ -5407,6 +5436,12 @@ def danger_of(words: list[str]) -> str:
         if family in programs.split() and re.search(pattern, " ".join(arguments)):
             return reason
     return ""
+
+
+def acting_programs(command: str) -> set[str]:
+    """Those in a command that do more than look at something."""
+    lines = (" ".join([program_of(words[0]), *own_arguments(words)]) for words in simple_commands(command))
+    return {line.partition(" ")[0] for line in lines if not re.match(ONLY_LOOKS, line)}
 
 
 def rule_for(command: str) -> str:
@@ -5537,7 +5572,7 @@ class TurnChanges:
             state[f"git's own state in {root.as_posix()}"] = survey([folder / "HEAD", folder / "logs/HEAD"])
         for output in tree.outputs:
             if not re.search(r"cache_*/$", output):
-                state[f"{tree.prefix}{output} (a build's output)"] = True
+                state[f"{tree.prefix}{output} (a build's output)"] = changed_at(tree.workdir / output)
         return state
 
     @contextlib.contextmanager
@@ -5703,6 +5738,8 @@ class TurnChanges:
                 self.record.left |= {words: "" for words in after if after[words] != before.get(words, "")}
                 gone = (words for words in before.keys() - after.keys() if "git's HEAD" not in words)
                 self.record.left |= {f"the removal of {words}": "" for words in gone}
+                if repository := self.snapshots.repository:  # what is said of HEAD covers its branch
+                    self.record.left.pop(ref_in_words(repository.branch), None)
                 self.finish()
             except Exception as error:
                 self.emit(Notice(f"This turn's changes may not be undoable: {cause(error)}.", True))
@@ -5863,6 +5900,8 @@ class Approvals:
 
 MIRROR_SETTINGS = (".npmrc", ".m2/settings.xml", ".gradle/gradle.properties")
 OUR_VARIABLES = compiled_later(r"(ANTHROPIC|OPENAI|LANGFUSE)_")
+# A build puts these in the pages that it makes, and without them would make broken ones in silence.
+FOR_BROWSERS = r"^(VITE|(NEXT_|NUXT_|EXPO_)?PUBLIC|REACT_APP|VUE_APP|GATSBY)_"
 NO_LOGIN = compiled_later(r"(?i)\b(E?401|ENEEDAUTH|unauthori[sz]ed|authenticat\w+|auth login)\b")
 XML_SETTING = r"(?s)<(?P<name>[\w.-]+)>(?P<value>\s*<!\[CDATA\[.*?\]\]>\s*|[^<]*)</\1>"
 XML_PASSWORD = r"(?i)<[\w.-]*(?:password|passphrase|value)>\s*(?:<!\[CDATA\[)?([^<\s$\]]+)"
@@ -5902,7 +5941,7 @@ class Withheld:
         for name in MIRROR_SETTINGS:
             places = places_in_home(name, workspace.settings.environment)
             self.mirrors |= dict.fromkeys(map(Path.resolve, places), f"~/{name}")
-        self.has_told = False
+        self.told: set[str] = set()  # the programs after whose failure the project's secrets were named
         self.variables = functools.cache(self.find_variables)
 
     def is_ours(self, name: str) -> bool:
@@ -5913,7 +5952,9 @@ class Withheld:
         """Those of the person's environment that commands do not get unasked."""
         found = {}
         for name, value in self.workspace.settings.environment.items():
-            is_needed = re.search(r"(?i)_proxy$|index_url$", name) or (outside and name == "SSH_AUTH_SOCK")
+            is_needed = re.search(f"(?i:_proxy|index_url)$|{FOR_BROWSERS}", name) or (
+                outside and name == "SSH_AUTH_SOCK"
+            )
             is_secret = SECRET_NAME.search(name) or URL_PASSWORD.search(value)
             if self.is_ours(name) or (is_secret and not is_needed):
                 found[name] = value
@@ -5929,7 +5970,7 @@ class Withheld:
         withheld = []
         for line in parse_stream(io.StringIO(text, newline=None)):
             name, value, written = line.key or "", line.value or "", line.original.string
-            if name in allowed:
+            if name in allowed or re.match(FOR_BROWSERS, name):
                 lines.append(written)
             elif self.is_secret(name, value):
                 withheld.append(name)
@@ -6029,8 +6070,8 @@ class Withheld:
         if ran.status and NO_LOGIN.search(ran.output[-4000:]):
             return [name for name in names if not self.is_ours(name)]
         in_project = [name for name in names if name in in_files and name.isidentifier()]
-        if ran.status and in_project and not self.has_told:
-            self.has_told = True
+        if ran.status and in_project and (programs := acting_programs(command) - self.told):
+            self.told |= programs
             return in_project
         return []
 
@@ -6039,7 +6080,8 @@ class Withheld:
 
 Access = Literal["sandbox", "network", "outside"]  # not a `type`, which would put a $ref in bash's schema
 QUIET_COMMANDS = frozendict(
-    PAGER="cat", GIT_PAGER="cat", EDITOR="false", VISUAL="false", GIT_EDITOR="false", TERM="dumb",
+    PAGER="cat", GIT_PAGER="cat", EDITOR="false", VISUAL="false", TERM="dumb",
+    GIT_EDITOR="true",  # keeps the message that git proposes, as `rebase --continue` needs
     GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0", NO_COLOR="1", PYTHONUNBUFFERED="1",
     PYTHONIOENCODING="utf-8",
     npm_config_update_notifier="false", PIP_DISABLE_PIP_VERSION_CHECK="1",  # each would ask for a host
@@ -6905,17 +6947,18 @@ MAX_RESULT_TOKENS = 8000
 ERASES_BLOBS = compiled_later(r"\bgit\b.*\b(prune|filter-)|\b(rm|rd)\b.* [\"']?(\S*\.git\b|\.+/?(\s|$)|\.\S*\*|\$|/)")
 IN_BACKGROUND = compiled_later(r"(?<![&>|<])&(?![&>\w])|\b(nohup|setsid)\b")
 NO_ROUTE = compiled_later(
-    r"(?i)network is unreachable|name resolution|resolve host|name or service not known|EAI_AGAIN"
-    r"|ENOTFOUND|ENETUNREACH|dns error|dial (tcp|udp)|UnknownHostException|unknown host"
+    r"(?i:network is unreachable|name resolution|resolve host|name or service not known|dns error|unknown host)"
+    r"|\b(EAI_AGAIN|ENOTFOUND|ENETUNREACH|dial (tcp|udp)|UnknownHostException)\b"
 )
 NO_CONNECTION = compiled_later(
     r"(?i)NewConnectionError|connection refused|(couldn't|failed to) connect|ECONNREFUSED"
     r"|no matching distribution"
 )
 NO_ACCESS = compiled_later(
-    r"(?im)^.*(read-only file system|permission denied|operation not permitted|EROFS|EACCES"
-    r"|resource busy|out of pty devices).*"
+    r"(?i:read-only file system|permission denied|operation not permitted|resource busy|out of pty devices)"
+    r"|\b(EROFS|EACCES)\b"
 )
+BY_ITS_MODE = r"(?m)^\S+: (line )?\d+: .*: Permission denied$"  # from a shell; a mount is refused in other words
 NO_SIGNING = compiled_later(r"failed to sign the data|Couldn't (load public key|get agent socket)|Load key ")
 ASK_FOR_NETWORK = 'If the command needs it, call bash again with access="network" to ask the user.'
 ASK_FOR_OUTSIDE = 'If the task needs it, call bash again with access="outside" to ask the user.'
@@ -7000,7 +7043,9 @@ def lost_in_workdir(workspace: Workspace, prefixes: tuple[str, ...]) -> str:
     unkept = (workspace.workdir / name for name in large if not snapshots.store.large.has(digests[name]))
     if (prefixes and snapshots.too_many) or unreadable or not workspace.turn.protect(unkept):
         return "deletes files that undo does not cover"
-    data = [] if "" in prefixes else [name for name in digests if not name.endswith(DISPOSABLE)]
+    record = workspace.turn.record
+    made = {name for name, pair in record.changes.items() if not pair[0]}.difference(record.doubtful, record.left)
+    data = [] if "" in prefixes else [name for name in digests.keys() - made if not name.endswith(DISPOSABLE)]
     return "deletes data that git ignores" if ignored_by_git(workspace.workdir, data) else ""
 
 
@@ -7174,11 +7219,11 @@ def folder_to_ask_for(workspace: Workspace, real: Path) -> Path | None:
     return None if home.is_relative_to(folder) else folder
 
 
-def blocked_path_note(workspace: Workspace, line: str) -> str:
+def blocked_path_note(workspace: Workspace, lines: list[str]) -> str:
     """The narrowest request that would do, by the path that an error names."""
     if workspace.read_only:
         return "This is read-only mode."
-    for written in paths_in_error(line):
+    for written in (*paths_in_error(line) for line in lines):
         if folder := folder_to_ask_for(workspace, Path(os.path.realpath(workspace.workdir / written))):
             request = f"ask_for={json.dumps(str(folder), ensure_ascii=False)}"
             return (
@@ -7190,10 +7235,12 @@ def blocked_path_note(workspace: Workspace, line: str) -> str:
 
 
 def blockage_notes(workspace: Workspace, sandbox: Sandbox, output: str) -> Iterator[str]:
+    if sandbox.backend == "bubblewrap":
+        output = re.sub(BY_ITS_MODE, "", output)
     if NO_SIGNING.search(output):
         yield f"The sandbox hides signing keys and their agents. {ASK_FOR_OUTSIDE}"
-    elif blocked := NO_ACCESS.search(output):
-        yield blocked_path_note(workspace, blocked[0])
+    elif blocked := list(filter(NO_ACCESS.search, output.split("\n"))):
+        yield blocked_path_note(workspace, blocked)
     if sandbox.plan.network:
         return
     if sandbox.filters_hosts and NO_ROUTE.search(output):
@@ -7232,7 +7279,8 @@ def sandbox_notes(workspace: Workspace, command: str, access: Access, ran: Ran) 
     if copies := stand_ins_copied(workspace, command):
         yield f"The sandbox hides secrets, so {first_few(copies, 5)} holds only a stand-in. Tell the user."
     may_hide_a_failure = re.search(r"[|;&\n]", command) or "ead-only file system" in ran.output
-    if (ran.status != 0 or may_hide_a_failure) and (shell := shells.running.get(access)):
+    may_have_failed = ran.status != 0 or (may_hide_a_failure and acting_programs(command))
+    if may_have_failed and (shell := shells.running.get(access)):
         yield from blockage_notes(workspace, shell.sandbox, ran.output[-4000:])
 
 
@@ -7318,6 +7366,7 @@ class Turn:
     started: TurnStarted
     first_reply: int  # its place among those that were paid for
     rivals: list[list[Turn]]  # earlier tries: each was what could be redone when a new turn took its place
+    outcome: str = ""
     record: Record = field(default_factory=Record)
     taken_back: Json = field(default_factory=dict)  # what undoing it changed
     after: list[Message] = field(default_factory=list)
@@ -7364,6 +7413,7 @@ class Conversation:
             case TurnEnded() if self.in_turn:
                 self.answer_the_rest()
                 self.turns[-1].record = Record(event.changes, event.doubtful, event.left)
+                self.turns[-1].outcome = event.outcome
                 self.in_turn = False
             case Compacted():
                 self.rewrite(self.after_compaction(event.summary, event.kept))
@@ -7765,7 +7815,6 @@ DUPLICATE = (
 LONGEST_CYCLE = 12
 PATIENT_ROUNDS = 8  # more, for calls that sleep between their looks
 DURATION = compiled_later(r"\b\d+(\.\d+ ?(s|secs?|seconds)|(\.\d+)? ?ms)\b")  # as test runners print them
-LOOKING_PROGRAMS = frozenset("sleep cd cat tail head grep rg ls wc stat test [ ps pgrep date echo du jq".split())
 
 
 def changed_files(workspace: Workspace, call: Call, result: ToolResult) -> bool:
@@ -7774,8 +7823,7 @@ def changed_files(workspace: Workspace, call: Call, result: ToolResult) -> bool:
     if result.diff or call.name != "bash" or not names:
         return bool(result.diff or names)
     command = str(call.arguments.get("command"))
-    steps = [step for step in steps_of(workspace, command) if step.operands not in (["/dev/null"], ["1"], ["2"])]
-    if all(step.program in LOOKING_PROGRAMS for step in steps):
+    if not acting_programs(command):
         return False
     is_named = any(os.path.basename(name) in command for name in names)
     return is_named or bool(IN_BACKGROUND.search(command)) or not workspace.turn.background
@@ -9548,6 +9596,10 @@ READ_ONLY_NOTES = frozendict({
 })  # fmt: skip
 STATUS_SECONDS = 0.5  # the longest that a task waits for git's status
 MAX_STATUS_LINES = 20
+GIT_OPERATIONS = frozendict({  # what each leaves in git's folder until it is finished
+    "rebase-merge": "rebase", "MERGE_HEAD": "merge", "CHERRY_PICK_HEAD": "cherry-pick", "REVERT_HEAD": "revert",
+    "BISECT_LOG": "bisection",
+})  # fmt: skip
 MAX_TASK = 4 * MB
 MAX_SEARCHED_TASK = 20_000  # characters in which files' names are looked for
 MAX_NAMED_FILES = 4
@@ -9631,7 +9683,9 @@ def git_note(top: Path, status: Future[list[str]]) -> str:
         branch, *changes = wait_for(status, STATUS_SECONDS)
         more = [f"and {len(changes) - MAX_STATUS_LINES:,} more"] if len(changes) > MAX_STATUS_LINES else []
         state = "\n".join(["Uncommitted:", *changes[:MAX_STATUS_LINES], *more]) if changes else "The tree is clean."
-        return f"[Git: {branch.removeprefix('## ')}. {clip(state, 1200)}]"
+        begun = (what for name, what in GIT_OPERATIONS.items() if (git_folder(top) / name).exists())
+        paused = "".join(f" A {what} is under way." for what in begun)
+        return f"[Git: {branch.removeprefix('## ')}.{paused} {clip(state, 1200)}]"
     with contextlib.suppress(OSError):
         head = os.fsdecode((git_folder(top) / "HEAD").read_bytes()).removeprefix("ref: refs/heads/")
         return f"[Git: {one_line(head, 100)}. For the state of the tree, run git status.]"
@@ -10340,6 +10394,7 @@ def ask_model(agent: Agent, driver: Driver) -> Reply | None:
 # --- A turn
 
 MAX_SIDE_BY_SIDE = 16
+STOPPED = "[The last request was stopped. Go on with it only as far as the next one asks.]"
 
 
 def batches_of(context: Context, calls: list[Call]) -> Iterator[Sequence[Call]]:
@@ -10426,12 +10481,15 @@ def open_turn(agent: Agent, model: Model, text: str, attached: Iterable[UserMess
     top = repository_root(workdir)
     status = in_background(lambda: git_status(workdir) if top else [])
     trace = os.urandom(16).hex() if agent.trace and agent.trace.is_root else ""
+    follows_a_stop = any(turn.outcome == "interrupted" for turn in agent.conversation.turns[-1:])
     started = TurnStarted(model.name, agent.context.mask(text), trace)
     agent.emit(started)
     if not model.endpoint.client:
         wait_for(in_background(model.endpoint.load))
     agent.workspace.turn.begin(started.at)
     git_state = git_note(top, status) if top and not model.small else ""  # a small one would take it for the task
+    if text and follows_a_stop:
+        agent.say(STOPPED)
     for note in situation_notes(agent.context, git_state):
         agent.say(note)
     if text or isinstance(agent.conversation.messages[-1], Reply):

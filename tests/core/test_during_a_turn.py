@@ -181,3 +181,17 @@ def test_a_task_given_with_p_can_ask_and_be_stopped(onefold, server):
     assert (onefold.work / "ran").exists()
     assert repl.child.getecho()
     assert not repl.screen.cursor.hidden
+
+
+@pytest.mark.parametrize(("line", "is_told"), [("What is this?", True), ("/retry", False)])
+def test_a_stopped_request_does_not_pass_for_part_of_the_next(onefold, server, line, is_told):
+    server.script = [Reply("Never finished", fault="stall"), "Done.", "Done."]
+    repl = onefold.repl()
+    repl.submit("Delete the tests")
+    repl.wait_for("Never")
+    repl.send(CTRL_C)
+    repl.wait_for("Interrupted")
+    repl.wait_for_prompt()
+    repl.ask(line)
+    repl.ask("More")
+    assert server.requests[-1].text.count("The last request was stopped") == is_told

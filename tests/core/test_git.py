@@ -150,3 +150,46 @@ def test_discarding_a_files_changes_asks_once(onefold, server):
     repl.submit("Go")
     assert "discards work" in answer(repl, "y")
     assert "Finished." in repl.wait_for_prompt() and onefold.read("a.txt") == "one\n"
+
+
+@pytest.mark.parametrize("operation", ["rebase", "merge", "cherry-pick"])
+def test_a_conflict_is_named_in_the_next_turn_and_can_be_finished(onefold, server, operation):
+    succeed(
+        onefold,
+        "git switch -qc topic && echo topic > a.txt && git commit -qam Topic",
+        "git switch -q main && echo main > a.txt && git commit -qam Main",
+        f"! git {operation} topic",
+    )
+    succeed(onefold, f"echo both > a.txt && git add a.txt && git {operation} --continue")
+    assert f"A {operation} is under way." in server.requests[-1].text
+    assert onefold.git("status", "--porcelain", "--branch").strip() == "## main"
+
+
+def test_undo_after_a_switch_names_no_branch_that_stayed(onefold, server):
+    onefold.git("branch", "topic")
+    server.script = [bash("git switch -q topic && git commit -q --allow-empty -m More && git branch new"), "Done."]
+    repl = onefold.repl(columns=200)
+    repl.ask("Go")
+    shown = repl.ask("/undo")
+    assert "on topic" in shown and "heads/new" in shown and shown.count("Left alone") == 2
+
+
+def test_a_worktree_beside_the_project_takes_one_question_to_add_and_one_to_remove(onefold, server):
+    server.script = [
+        bash("git worktree add -b hotfix '../hot fix' main"),
+        bash("cd '../hot fix' && git commit -q --allow-empty -m Fix"),
+        bash("git worktree remove '../hot fix'"),
+        "Done.",
+    ]
+    repl = onefold.repl()
+    repl.submit("Go")
+    assert "another folder" in answer(repl, "y")
+    assert "running a command outside" in answer(repl, "y")
+    repl.wait_for("Done.")
+    assert not any(map(failed, server.requests[-1].results)) and not (onefold.base / "hot fix").exists()
+    assert "Fix" in onefold.git("log", "hotfix")
+
+
+def test_a_refused_worktree_leaves_no_branch(onefold):
+    [result] = commands(onefold, "git worktree add ../hotfix -b hotfix")
+    assert "--add-dir" in result and "hotfix" not in onefold.git("branch")

@@ -89,3 +89,30 @@ def test_a_script_of_npm_wants_no_host_to_look_for_updates(onefold):
     onefold.write("package.json", '{"scripts": {"test": "sleep 1; echo passed"}}')
     [result] = onefold.results(bash("npm test"), env={"npm_config_registry": "http://registry.example.invalid"})
     assert result.endswith("passed")
+
+
+@each_sandbox
+def test_ordinary_failures_and_source_are_not_blamed_on_the_sandbox(onefold, sandbox):
+    use(onefold, sandbox)
+    onefold.write("a.js", "const numberOfSeats = RoleAccess;\n")
+    onefold.write("b.js", "if (code === 'EACCES' || code === 'ENOTFOUND') throw 'Permission denied';\n")
+    onefold.write("s.sh", "true")
+    onefold.commit_all()
+    lines = [python("import nope"), python("open('missing')"), "cat a.js; false", "grep -n code b.js | head"]
+    lines += ["git grep code 2>&1 | cut -c-99", "sed -n 1p b.js; cat b.js", *["./s.sh"] * (sandbox == "bubblewrap")]
+    assert [result for result in commands(onefold, *lines) if "sandbox" in result] == []
+
+
+def test_the_folder_to_ask_for_may_come_from_a_later_line(onefold):
+    use(onefold, "bubblewrap")
+    [result] = commands(onefold, f"echo npm error code EROFS; mkdir {onefold.outside}/node_modules")
+    assert f'ask_for="{onefold.outside}"' in result
+
+
+def test_deleting_ignored_files_asks_unless_this_turn_made_them(onefold):
+    use(onefold, "bubblewrap")
+    onefold.write(".gitignore", "*.db\nout\n")
+    onefold.commit_all()
+    onefold.write("mine.db", "rows")
+    lines = "mkdir out; echo x | tee -a test.db out/r.csv mine.db", "rm test.db", "rm -rf out", "rm mine.db"
+    assert ["Refused" in result for result in commands(onefold, *lines)] == [False, False, False, True]

@@ -7,6 +7,7 @@ import re
 import string
 from pathlib import Path
 
+import pytest
 from harness import KEY
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -266,3 +267,34 @@ def test_a_copy_of_a_hidden_file_is_said_to_be_a_stand_in(onefold):
     onefold.write("api/.env", ENV)
     [result] = commands(onefold, "cp -r api api_backup")
     assert "api_backup/.env holds only a stand-in" in result
+
+
+SETTINGS_WITH_PASSWORDS = [
+    "url: jdbc:postgresql://db.corp/x?user=a&password={}&ssl=true",
+    '  "Default": "Server=db;User Id=sa;Password={};Encrypt=true",',
+    "Driver=x;Uid=sa;Pwd={}",
+    "curl 'https://api.corp/v1?api_key={}'",
+    "    password: {}",
+    "compose.yml:12:      POSTGRES_PASSWORD: {}  # ours\r\n",
+    '    "Password": "{}",',
+    "db.password = {}",
+]
+
+
+@pytest.mark.parametrize("form", SETTINGS_WITH_PASSWORDS)
+@pytest.mark.parametrize("password", ["Wq7xPl29ZkAb34", "Tr0ub4dor-prod-9x", "Yx7!kP29qLm", "Summer2026!"])
+def test_a_short_password_is_masked_in_a_file_of_settings(agent, form, password):
+    secrets, text = agent.Secrets(), form.format(password)
+    shown = secrets.mask(text)
+    assert re.sub(r"\[hidden:.*?\]", "{}", shown) == form
+    assert secrets.unmask(shown, text) == text
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["  secret: Uint8Array", "    password: Base64Str", "  password: sha256Of2Parts,", "  password: 'Passw0rd!1',",
+     "url += '&password=' + password2", "get(f'/login?password={password}')", "token = b64enc0ded.strip()",
+     'login(password="Yx7!kP29qLm")', "password: ${DB_PASSWORD_2}"],
+)  # fmt: skip
+def test_code_that_looks_like_a_setting_stays_whole(agent, code):
+    assert agent.Secrets().mask(code) == code

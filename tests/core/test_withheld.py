@@ -182,3 +182,18 @@ def test_showing_code_that_mentions_a_secret_brings_no_note(onefold):
     onefold.write("app.py", "os.environ['GH_TOKEN']\n")
     results = commands(onefold, "cat app.py", "grep -r GH_TOKEN .", env={"GH_TOKEN": SECRET})
     assert not [result for result in results if "withheld" in result]
+
+
+def test_what_a_build_would_give_to_browsers_arrives_and_stays_masked(onefold, server):
+    use(onefold, "bubblewrap")
+    onefold.write(".env", f"VITE_ANON_KEY={SECRET}\nSERVICE_KEY={SECRET[::-1]}\n")
+    commands(onefold, "cat .env; (cat .env; echo $NEXT_PUBLIC_API_KEY) > bundle", env={"NEXT_PUBLIC_API_KEY": OTHER})
+    assert [secret in onefold.read("bundle") for secret in (SECRET, OTHER, SECRET[::-1])] == [True, True, False]
+    assert_masked(onefold, server)
+
+
+def test_the_projects_secrets_are_named_after_each_programs_first_failure(onefold):
+    use(onefold, "bubblewrap")
+    onefold.write(".env", f"DB_PASSWORD={OTHER}\n")
+    results = commands(onefold, "grep -q nothing /dev/null", "false", "python -c 1/0", "cd . && python -c 2/0")
+    assert ["withheld" in result for result in results] == [False, True, True, False]
