@@ -679,10 +679,10 @@ NAMES_A_SECRET = compiled_later(r"Key|Token|Secret|Password|_key|_token|[,;]$") 
 ENV_LINE_START = compiled_later(  # what grep, cat -n, a diff or a list may put first, and then what the file itself may
     r"(\S+[:-](\d+[:-])?)?[\s\d]*([+<>-]\s*)?(#+\s*)?(export |declare -x |set |ENV |//\S+/:)?"
 )
-SETTING_START = compiled_later(r"""(\S+[:-](\d+[:-])?)?[\s\d#+-]*["']?""")
 HARD_TO_GUESS = compiled_later(  # with a sign or with scattered digits, as names in code hardly are
     r"(?=.*[a-zA-Z])(?=.*\d)(?=.*[!#$%&*+?@^~]|.*[a-zA-Z]\d+[a-zA-Z].*\d)[^\s()<>\[\]{}\\]{8,200}"
 )
+CODE_LIKE = compiled_later(r"[.,;]$|\.[a-zA-Z]|^\w*_\w*$|^[A-Z][a-zA-Z]*\d+[A-Z][a-z]+[!?]$|\w{3}\d[+*][a-z]{3}")
 MADE_UP = compiled_later(r"(?i)p[a@]ss|test|secret|token|example|dummy|fake|123")  # as in tests
 LINE_END = compiled_later(r"(?m)([ \t]+#.*)?[ \t\r]*$")
 JSON_LINE = r"""(?m)^[ \t+-]*+"((?:[^"\\\n]++|\\.)*+)",?\r?$"""  # a string that stands alone, also in a diff
@@ -770,18 +770,26 @@ def gives_secret_away(match: re.Match[str], line_start: str, name: str, value: s
     return bool(certain and is_literal and RANDOM_LOOKING.search(value) and not is_plain(value))
 
 
-def password_in_settings(match: re.Match[str], line_start: str, name: str, value: str) -> str:
-    """One that is too short to be known in code, but stands in a connection string, a query, YAML, JSON or TOML."""
-    if not (is_certain(name) or name.lower() == "pwd") or STAND_IN.search(value):
+def password_in_a_list(match: re.Match[str], line_start: str, name: str) -> str:
+    """In a URL's query or a connection string, where it is too short to be known by its look."""
+    opening = line_start.rstrip()[-1:]
+    value, has_more, _ = match["value"].partition("&" if opening in ("?", "&") else ";")
+    is_listed = opening in ("?", "&", ";") or (opening in ("'", '"') and has_more)
+    if not (is_listed and match["sign"] == "=" and (is_certain(name) or name.lower() == "pwd")):
         return ""
+    return value if re.fullmatch(r"(?=.*\d)[^\"'()]{6,200}", value) and not STAND_IN.search(value) else ""
+
+
+def is_password_setting(match: re.Match[str], line_start: str, name: str, value: str) -> bool:
+    """For one as short in YAML, JSON or TOML, whose lines may also be code."""
+    if not (re.search("(?i)(pass(word|wd)?|pwd)$", name) and HARD_TO_GUESS.fullmatch(value)) or STAND_IN.search(value):
+        return False
     is_quoted = value != match["value"]
-    if match["sign"] == "=" and line_start.endswith(("?", "&", ";")) and not is_quoted:
-        value = re.split("[;&]", value)[0]
-        return value if HARD_TO_GUESS.fullmatch(value) else ""
-    ends_line = LINE_END.match(match.string, match.end("value") + match.string.startswith(",", match.end("value")))
-    is_a_setting = ends_line and SETTING_START.fullmatch(line_start) and HARD_TO_GUESS.fullmatch(value)
-    may_be_code = MADE_UP.search(value) if is_quoted else re.search(r"[.,;]$|_|\.[a-zA-Z]", value)
-    return value if is_a_setting and not may_be_code else ""
+    if (MADE_UP if is_quoted else CODE_LIKE).search(value):
+        return False
+    is_json = is_quoted and line_start.endswith('"')
+    is_a_line = ENV_LINE_START.fullmatch(line_start) and LINE_END.match(match.string, match.end("value"))
+    return bool(is_json or is_a_line)
 
 
 def key_lines(text: str) -> Found:
@@ -904,14 +912,17 @@ class Secrets:
         for match in SECRET_ASSIGNMENT.finditer(text):
             line_start = text[max(match.start() - 300, 0) : match.end("rest")].rpartition("\n")[2]
             name = name_at_end(line_start[-100:])
+            line_start = line_start.removesuffix(name)
             value = match["value"].strip("\"'")
             start = match.end() + (match["value"][0] in "\"'")
             known = list(self.lines.get((name, match["sign"]), ()))
             if lengths := [len(secret) for secret in known if text.startswith(secret, start)]:
                 yield start, start + max(lengths), name
-            elif gives_secret_away(match, line_start.removesuffix(name), name, value):
+            elif gives_secret_away(match, line_start, name, value) or is_password_setting(
+                match, line_start, name, value
+            ):
                 yield start, start + len(value), name
-            elif password := password_in_settings(match, line_start.removesuffix(name), name, value):
+            elif password := password_in_a_list(match, line_start, name):
                 yield start, start + len(password), name
 
     def assigned_in_notebook(self, text: str) -> Found:
@@ -5344,7 +5355,8 @@ EDITORS = ("vi", "vim", "nvim", "nano", "pico", "emacs", "notepad")
 OVERWRITERS = {">", "tee", "truncate", "shred", "fallocate", "touch", "sqlite3", "gzip", "gunzip", "xz", "bzip2"}
 DISPOSABLE = (".pyc", ".o", ".obj", ".class", ".log", ".tmp", ".coverage")
 ONLY_LOOKS = (
-    r"(sleep|cd|cat|tail|head|grep|rg|ls|wc|stat|test|\[|ps|pgrep|date|echo|du|jq|nl|cut|sed -n(?!.* -i)"
+    r"(sleep|cd|cat|tail|head|grep|rg|ls|wc|stat|test|\[|ps|pgrep|date|echo|du|jq|nl|cut|sort|uniq|tr|diff|cmp"
+    r"|which|sed -n(?!.* -i)|find(?!.* -(exec|ok|delete))"
     r"|git (grep|diff|log|show|blame|status)|> (/dev/null|1|2)$)( |$)"
 )
 MAX_COMMAND_BYTES = 100_000
@@ -5900,8 +5912,7 @@ class Approvals:
 
 MIRROR_SETTINGS = (".npmrc", ".m2/settings.xml", ".gradle/gradle.properties")
 OUR_VARIABLES = compiled_later(r"(ANTHROPIC|OPENAI|LANGFUSE)_")
-# A build puts these in the pages that it makes, and without them would make broken ones in silence.
-FOR_BROWSERS = r"^(VITE|(NEXT_|NUXT_|EXPO_)?PUBLIC|REACT_APP|VUE_APP|GATSBY)_"
+FOR_BROWSERS = r"(VITE|(NEXT_|NUXT_|EXPO_)?PUBLIC|REACT_APP|VUE_APP|GATSBY)_"
 NO_LOGIN = compiled_later(r"(?i)\b(E?401|ENEEDAUTH|unauthori[sz]ed|authenticat\w+|auth login)\b")
 XML_SETTING = r"(?s)<(?P<name>[\w.-]+)>(?P<value>\s*<!\[CDATA\[.*?\]\]>\s*|[^<]*)</\1>"
 XML_PASSWORD = r"(?i)<[\w.-]*(?:password|passphrase|value)>\s*(?:<!\[CDATA\[)?([^<\s$\]]+)"
@@ -5920,6 +5931,11 @@ def places_in_home(name: str, environment: Mapping[str, str]) -> Iterator[Path]:
     for folder, variable in MOVED_BY.items():
         if name.startswith(f"{folder}/") and os.path.isabs(environment.get(variable, "")):
             yield Path(environment[variable], name.removeprefix(f"{folder}/"))
+
+
+def is_for_browsers(name: str) -> bool:
+    """A build puts such a variable in its pages, and without it would make broken ones in silence."""
+    return bool(re.match(FOR_BROWSERS, name)) and not PASSWORD_NAME.search(name)
 
 
 class StandIn(NamedTuple):
@@ -5952,11 +5968,9 @@ class Withheld:
         """Those of the person's environment that commands do not get unasked."""
         found = {}
         for name, value in self.workspace.settings.environment.items():
-            is_needed = re.search(f"(?i:_proxy|index_url)$|{FOR_BROWSERS}", name) or (
-                outside and name == "SSH_AUTH_SOCK"
-            )
+            is_needed = re.search(r"(?i)_proxy$|index_url$", name) or (outside and name == "SSH_AUTH_SOCK")
             is_secret = SECRET_NAME.search(name) or URL_PASSWORD.search(value)
-            if self.is_ours(name) or (is_secret and not is_needed):
+            if self.is_ours(name) or (is_secret and not (is_needed or is_for_browsers(name))):
                 found[name] = value
         return found
 
@@ -5970,7 +5984,7 @@ class Withheld:
         withheld = []
         for line in parse_stream(io.StringIO(text, newline=None)):
             name, value, written = line.key or "", line.value or "", line.original.string
-            if name in allowed or re.match(FOR_BROWSERS, name):
+            if name in allowed or is_for_browsers(name):
                 lines.append(written)
             elif self.is_secret(name, value):
                 withheld.append(name)
@@ -7044,7 +7058,9 @@ def lost_in_workdir(workspace: Workspace, prefixes: tuple[str, ...]) -> str:
     if (prefixes and snapshots.too_many) or unreadable or not workspace.turn.protect(unkept):
         return "deletes files that undo does not cover"
     record = workspace.turn.record
-    made = {name for name, pair in record.changes.items() if not pair[0]}.difference(record.doubtful, record.left)
+    moved = {before[0] for before, _ in record.changes.values() if before}
+    new = {name for name, (before, after) in record.changes.items() if not before and after[0] not in moved}
+    made = new.difference(record.doubtful, record.left)
     data = [] if "" in prefixes else [name for name in digests.keys() - made if not name.endswith(DISPOSABLE)]
     return "deletes data that git ignores" if ignored_by_git(workspace.workdir, data) else ""
 
@@ -8810,7 +8826,15 @@ class Context:
         """The wanted files that so many turns have changed, as they were before. A new one was empty."""
         records = [*(turn.record for turn in self.conversation.turns[-turns_back:]), self.workspace.turn.record]
         first = {name: pair[0] for record in reversed(records) for name, pair in record.changes.items()}
-        return {name: self.workspace.snapshots.store.content(first[name]) or b"" for name in filter(is_wanted, first)}
+        found = {}
+        for name in filter(is_wanted, first):
+            with contextlib.suppress(Refusal):
+                readable_by_plug_ins(self, name)
+                found[name] = self.workspace.snapshots.store.content(first[name]) or b""
+        return found
+
+    def steps(self, command: str) -> Iterator[Step]:
+        return steps_of(self.workspace, command)
 
     def notice_once(self, text: str) -> None:
         """A warning that is not repeated."""
@@ -8931,10 +8955,7 @@ class Context:
                 yield name, status
 
     def read_text(self, path: str) -> str:
-        real = self.resolve(path)
-        for before_text in self.plug_ins.hooks["before_text"]:
-            before_text(self, real)
-        return TextFile.load(self.workspace, real, path).text
+        return TextFile.load(self.workspace, readable_by_plug_ins(self, path), path).text
 
     def attach(self, path: str) -> UserMessage:
         """A file as a message for the model, which then counts as having read it."""
@@ -8951,6 +8972,13 @@ class Context:
 
     def note_seen(self, path: Path, first: int = 1, following: float = 1) -> None:
         note_read(self, path, signature(path.stat()), first, Page("", following, whole_lines=True))
+
+
+def readable_by_plug_ins(context: Context, path: str) -> Path:
+    real = context.resolve(path)
+    for before_text in context.plug_ins.hooks["before_text"]:
+        before_text(context, real)
+    return real
 
 
 def log_path(context: Context, name: str) -> Path:

@@ -11,7 +11,7 @@ SECONDS = 1800
 SHOWN_LINES = 4
 FIX_IT = "[The user's check fails. Fix the cause, and do not weaken the check. If it cannot pass, say why.]"
 RESTORE_IT = (
-    "[The user's check passes, but with weaker tests: {losses}. Unless the task called for that, put them back "
+    "[The user's check passes, but with weaker tests ({losses}). Unless the task called for that, put them back "
     "and fix the cause. If it did, say so in a line.]"
 )
 
@@ -47,25 +47,20 @@ def failure_of(context: Context, command: str) -> str:
 
 
 class Rounds:
-    """How the check has gone in the present turn."""
+    """How the check has gone in one turn."""
 
-    def __init__(self) -> None:
-        self.turn: object = None
+    def __init__(self, turn: object) -> None:
+        self.turn = turn
         self.returns = 0
-        self.calls = 0  # that the model had made in this turn when it was last sent back
+        self.calls = 0  # that the model had made when it was last sent back
         self.is_questioned = False  # about weaker tests
         self.has_passed = False  # at its last run
 
     def objection(self, context: Context, answer: str) -> str | None:
-        conversation = context.conversation
-        if self.turn is not conversation.turns[-1]:
-            self.turn = conversation.turns[-1]
-            self.returns = 0
-            self.is_questioned = False
-            self.has_passed = False
-        if context.read_only or not (context.has_changed or self.returns or changed_files(context)):
+        was_sent_back = self.returns or self.is_questioned
+        if context.read_only or not (context.has_changed or was_sent_back or changed_files(context)):
             return None
-        calls = sum(len(reply.calls) for reply in conversation.latest_replies)
+        calls = sum(len(reply.calls) for reply in context.conversation.latest_replies)
         has_only_answered = calls == self.calls
         self.calls = calls
         if self.has_passed and has_only_answered:
@@ -91,7 +86,17 @@ class Rounds:
         if not (listed := one_line("; ".join(losses(context)), 1000)):
             return None
         if self.is_questioned:
-            context.notice(f"The check passes, but with weaker tests: {listed}. /diff shows them.", warning=True)
+            context.notice(f"The check passes, but with weaker tests ({listed}). /diff shows them.", warning=True)
             return None
         self.is_questioned = True
         return RESTORE_IT.format(losses=listed)
+
+
+class Holding:
+    def __init__(self) -> None:
+        self.rounds = Rounds(None)
+
+    def objection(self, context: Context, answer: str) -> str | None:
+        if self.rounds.turn is not (turn := context.conversation.turns[-1]):
+            self.rounds = Rounds(turn)
+        return self.rounds.objection(context, answer)

@@ -1,10 +1,10 @@
 """Finds what a turn has taken out of the tests, which is the easiest way to make a check pass."""
 
+import bisect
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 from agent import Context, ToolError, decode
 from onefold_plugins._requests import count_turns
@@ -15,49 +15,60 @@ TEST_FILE = re.compile(
     r"|\.rs$"  # Rust's are among the code
 )
 TEST_NAME = re.compile(
-    r"""(?m)^[ \t]*(?:async |public )?(?:def|func|function) (?P<named>[tT]est\w*)"""
-    r"""|^[ \t]*[xf]?(?:it|test)(?:\.\w+)*[( ]\s*["'`](?P<described>[^\n"'`]+)"""
-    r"""|^[ \t]*(?:#\[(?:\w+::)?test\b|@Test\b|\[(?:Fact|Test)\b)[^{]{0,300}?\b(?:fn|fun|void|Task) (?P<marked>\w+)"""
+    r"""(?m)^[ \t]*(?:async |public )?(?:def|func|function) ([tT]est\w*)"""
+    r"""|^[ \t]*[xf]?(?:it|test)(?:\.\w+)*[( ]\s*(["'`])((?:\\.|(?!\2)[^\n\\])*+)"""
+    r"""|^[ \t]*(?:#\[(?:\w+::)?test\b|@Test\b|\[(?:Fact|Test)\b)[^{]{0,300}?\b(?:fn|fun|void|Task) (\w+)"""
 )
-ASSERTION = re.compile(r"\b(?:[aA]ssert|expect\(|require\.|raises\(|t\.(?:Error|Fatal))")
+ASSERTION = re.compile(r"\b(?:[aA]ssert|(?<!\.)expect\(|require\.|raises\(|t\.(?:Error|Fatal)).*")
 SKIP = re.compile(
     r"\bmark\.(?:skip|xfail)|\bpytest\.(?:skip|xfail)\(|@(?:unittest\.)?(?:skip|expectedFailure)|\bskipTest\("
     r"|\b(?:it|test|describe)\.(?:skip|todo|only|failing|fixme)\b|\bx(?:it|describe)\b|\bt\.Skip"
     r"|#\[ignore|@(?:Disabled|Ignore)\b"
 )
-COMMENT_LINE = re.compile(r"(?m)^[ \t]*(?://|#(?!\[)).*")
+IDLE_LINE = re.compile(r"(?m)^[ \t]*(?://|#(?!\[)|(?:import|from|use|using) ).*")
 
 
-class Strength(NamedTuple):
-    tests: Counter[str]
-    assertions: int
-    skips: int
+class Strength:
+    """Of some files together, so that what only moves between them is no loss."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.tests = Counter[str]()
+        self.assertions = Counter[str]()
+        self.skipped: set[str] = set()
+        for text in texts:
+            self.add(IDLE_LINE.sub("", text))
+
+    def add(self, code: str) -> None:
+        if not (names := {test.end(): name_of(test) for test in TEST_NAME.finditer(code)}):
+            return
+        self.tests.update(names.values())
+        self.assertions.update(re.sub(r"\W", "", line) for line in ASSERTION.findall(code, min(names)))
+        places = list(names)
+        for skip in SKIP.finditer(code):
+            following = bisect.bisect(places, skip.start())
+            around = places[max(following - 1, 0) : following + 1]
+            self.skipped.add(names[min(around, key=lambda place: code.count("\n", *sorted((place, skip.start()))))])
 
 
-def strength_of(text: str) -> Strength:
-    code = COMMENT_LINE.sub("", text)
-    tests = Counter("".join(names) for names in TEST_NAME.findall(code))
-    return Strength(tests, len(ASSERTION.findall(code)), len(SKIP.findall(code)))
+def name_of(test: re.Match[str]) -> str:
+    return (test[1] or test[3] or test[4] or "").replace("\\", "")
 
 
-def present_text(context: Context, name: str) -> str:
-    with contextlib.suppress(ToolError, OSError):
-        return context.read_text(name)
-    return ""
+def versions_of_tests(context: Context) -> Iterator[tuple[str, str]]:
+    """Before and after, for each changed file that may be read."""
+    for name, original in context.originals(TEST_FILE.search, count_turns(context)).items():
+        with contextlib.suppress(ToolError, OSError):
+            yield decode(original), context.read_text(name) if (context.workdir / name).exists() else ""
 
 
 def losses(context: Context) -> Iterator[str]:
-    """Each in words. A test that has only moved to another file is no loss."""
-    originals = context.originals(TEST_FILE.search, count_turns(context))
-    before = {name: strength_of(decode(data)) for name, data in originals.items()}
-    after = {name: strength_of(present_text(context, name)) for name in originals}
-    arrived = sum((after[name].tests - before[name].tests for name in originals), Counter[str]())
-    for name, old in before.items():
-        new = after[name]
-        left = old.tests - new.tests
-        if gone := left - arrived:
-            yield f"{name} no longer has {', '.join(gone)}"
-        elif old.tests and not left and new.assertions < old.assertions:
-            yield f"{name} has fewer assertions"
-        if old.tests and new.skips > old.skips:
-            yield f"{name} skips more tests"
+    versions = list(versions_of_tests(context))
+    old = Strength(before for before, _ in versions)
+    new = Strength(after for _, after in versions)
+    are_only_renamed = new.tests.total() >= old.tests.total() and new.assertions >= old.assertions
+    if (gone := old.tests - new.tests) and not are_only_renamed:
+        yield f"gone: {', '.join(gone)}"
+    elif new.assertions.total() < old.assertions.total():
+        yield f"assertions went from {old.assertions.total()} to {new.assertions.total()}"
+    if skipped := sorted(old.tests.keys() & new.skipped - old.skipped):
+        yield f"skipped: {', '.join(skipped)}"

@@ -10,11 +10,8 @@ from typing import NamedTuple
 from agent import Context, Question, Refusal, decode, parse_json
 from onefold_plugins._their_files import content_of
 from onefold_plugins.denials.rules import Rule
-from onefold_plugins.hooks.calls import simple_commands
 
-GIT = r"git( -[Cc] \S+| --\S+)*"
-SWITCHES_COMMITS = rf"{GIT} (checkout|switch|bisect|rebase|merge|pull|stash)\b(?!.*(\.claude| -- ))[^>]*"
-ONLY_LOOKS = rf"({GIT} (status|log|diff|show|branch|fetch)|cd|ls|echo|cat|head|tail|grep)\b[^>]*"
+SWITCHES_COMMITS = r"\bgit( -[Cc] \S+| --\S+)* (checkout|switch|bisect|rebase|merge|pull|stash)\b"
 
 
 class Kept(NamedTuple):
@@ -23,21 +20,22 @@ class Kept(NamedTuple):
     path: Path
     real: Path
     content: bytes
-
-
-def only_switches_commits(command: str) -> bool:
-    """Git then still has the rules."""
-    parts = [part for part in simple_commands(re.sub(r"\d?>(&\d|\s*/dev/null)", "", command)) if part]
-    others = [part for part in parts if not re.fullmatch(SWITCHES_COMMITS, part)]
-    return len(others) < len(parts) and all(re.fullmatch(ONLY_LOOKS, part) for part in others)
+    may_switch: bool  # whether the command may bring another commit
 
 
 def files_with_rules(context: Context, rules: list[Rule], command: str) -> list[Kept]:
     """The project's, which a command can change."""
-    if only_switches_commits(command):
-        return []
+    may_switch = bool(re.search(SWITCHES_COMMITS, command))
     files = {rule.file for rule in rules if rule.file.is_relative_to(context.top)}
-    return [Kept(path, path.resolve(), content_of(path)) for path in files]
+    return [Kept(path, path.resolve(), content_of(path), may_switch) for path in files]
+
+
+def is_gits_doing(context: Context, path: Path) -> bool:
+    """Whether the file is as the present commit has it, and git has its other versions."""
+    name = os.path.relpath(path, context.workdir)
+    queries = ("status --porcelain --ignored", "log --all -1 --format=oneline")
+    status, history = (context.run_quietly(f"git {query} -- {name}", 30, not context.sandbox) for query in queries)
+    return not (status.output or history.status) and bool(history.output)
 
 
 def holds(rule: Rule, settings: str) -> bool:
@@ -57,6 +55,8 @@ def check_rules_stay(context: Context, rules: list[Rule], path: Path, before: st
 def keep_rules_in(context: Context, rules: list[Rule], kept: Kept) -> str:
     """After a command: put the file back, unless it still has its rules or the person agrees. Returns a note."""
     if (after := content_of(kept.path)) == kept.content:
+        return ""
+    if kept.may_switch and is_gits_doing(context, kept.path):
         return ""
     try:
         check_rules_stay(context, rules, kept.path, decode(kept.content), decode(after))

@@ -191,5 +191,12 @@ def test_a_worktree_beside_the_project_takes_one_question_to_add_and_one_to_remo
 
 
 def test_a_refused_worktree_leaves_no_branch(onefold):
-    [result] = commands(onefold, "git worktree add ../hotfix -b hotfix")
-    assert "--add-dir" in result and "hotfix" not in onefold.git("branch")
+    lines = "git worktree add ../hotfix -b hotfix", "mkdir a; cd a && git worktree add ../../hotfix -b hotfix"
+    assert all("--add-dir" in result for result in commands(onefold, *lines))
+    assert "hotfix" not in onefold.git("branch")
+    succeed(onefold, "cat > notes.md <<EOF\ngit worktree add ../hotfix\nEOF")
+
+
+def test_a_rebase_that_had_no_editor_says_so(onefold):
+    lines = ["git commit --allow-empty -m Two; git rebase -i HEAD~", "GIT_SEQUENCE_EDITOR=cat git rebase -i HEAD~"]
+    assert ["no editor" in result for result in succeed(onefold, *lines)] == [True, False]

@@ -99,7 +99,7 @@ def test_ordinary_failures_and_source_are_not_blamed_on_the_sandbox(onefold, san
     onefold.write("s.sh", "true")
     onefold.commit_all()
     lines = [python("import nope"), python("open('missing')"), "cat a.js; false", "grep -n code b.js | head"]
-    lines += ["git grep code 2>&1 | cut -c-99", "sed -n 1p b.js; cat b.js", *["./s.sh"] * (sandbox == "bubblewrap")]
+    lines += ["git grep code 2>&1 | sort", "sed -n 1p b.js; cat b.js", *["./s.sh"] * (sandbox == "bubblewrap")]
     assert [result for result in commands(onefold, *lines) if "sandbox" in result] == []
 
 
@@ -116,3 +116,4 @@ def test_deleting_ignored_files_asks_unless_this_turn_made_them(onefold):
     onefold.write("mine.db", "rows")
     lines = "mkdir out; echo x | tee -a test.db out/r.csv mine.db", "rm test.db", "rm -rf out", "rm mine.db"
     assert ["Refused" in result for result in commands(onefold, *lines)] == [False, False, False, True]
+    assert "Refused" in commands(onefold, "mv mine.db moved.db", "rm moved.db")[1]

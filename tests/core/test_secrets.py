@@ -272,7 +272,10 @@ def test_a_copy_of_a_hidden_file_is_said_to_be_a_stand_in(onefold):
 SETTINGS_WITH_PASSWORDS = [
     "url: jdbc:postgresql://db.corp/x?user=a&password={}&ssl=true",
     '  "Default": "Server=db;User Id=sa;Password={};Encrypt=true",',
-    "Driver=x;Uid=sa;Pwd={}",
+    "Driver=x; Uid=sa; Pwd={}",
+    '"Default": "Password={};Server=db"',
+    '["user":"a","password":"{}"]',
+    "<     password: {}",
     "curl 'https://api.corp/v1?api_key={}'",
     "    password: {}",
     "compose.yml:12:      POSTGRES_PASSWORD: {}  # ours\r\n",
@@ -294,7 +297,9 @@ def test_a_short_password_is_masked_in_a_file_of_settings(agent, form, password)
     "code",
     ["  secret: Uint8Array", "    password: Base64Str", "  password: sha256Of2Parts,", "  password: 'Passw0rd!1',",
      "url += '&password=' + password2", "get(f'/login?password={password}')", "token = b64enc0ded.strip()",
-     'login(password="Yx7!kP29qLm")', "password: ${DB_PASSWORD_2}"],
+     'login(password="Yx7!kP29qLm")', "password: ${DB_PASSWORD_2}", "  accessToken: OAuth2Token!",
+     "  password: Base64String!", "password = part1+part2", "existingSecret: k8s-db-v2",
+     '"jsonwebtoken": "^9.0.2-beta",'],
 )  # fmt: skip
 def test_code_that_looks_like_a_setting_stays_whole(agent, code):
     assert agent.Secrets().mask(code) == code

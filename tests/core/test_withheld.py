@@ -186,7 +186,7 @@ def test_showing_code_that_mentions_a_secret_brings_no_note(onefold):
 
 def test_what_a_build_would_give_to_browsers_arrives_and_stays_masked(onefold, server):
     use(onefold, "bubblewrap")
-    onefold.write(".env", f"VITE_ANON_KEY={SECRET}\nSERVICE_KEY={SECRET[::-1]}\n")
+    onefold.write(".env", f"VITE_ANON_KEY={SECRET}\nVITE_ADMIN_PASSWORD={SECRET[::-1]}\n")
     commands(onefold, "cat .env; (cat .env; echo $NEXT_PUBLIC_API_KEY) > bundle", env={"NEXT_PUBLIC_API_KEY": OTHER})
     assert [secret in onefold.read("bundle") for secret in (SECRET, OTHER, SECRET[::-1])] == [True, True, False]
     assert_masked(onefold, server)

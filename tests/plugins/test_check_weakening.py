@@ -10,7 +10,7 @@ pytestmark = linux_only
 PYTHON = "def test_one():\n    assert f(1) == 1\n    assert f(2) == 4\n\n\ndef test_two():\n    assert g()\n"
 SCRIPT = "test('adds up', () => {\n  expect(f(1)).toBe(1);\n});\n"
 GO = "func TestSum(t *testing.T) {\n\tif f() != 1 {\n\t\tt.Fatal(1)\n\t}\n}\n"
-RUST = "fn f() {}\n#[test]\nfn sums() {\n    assert!(f());\n}\n"
+RUST = "fn f() { assert!(g().expect(1)) }\n#[test]\nfn sums() {\n    assert!(f());\n}\n"
 JAVA = "class SumTest {\n  @Test\n  public void sums() {\n    assertTrue(f());\n  }\n}\n"
 PROJECT = {"tests/test_a.py": PYTHON, "a.test.ts": SCRIPT, "a_test.go": GO, "lib.rs": RUST, "SumTest.java": JAVA}
 
@@ -30,16 +30,18 @@ def rewrite(name, old, new):
 @pytest.mark.parametrize(
     ("step", "loss"),
     [
-        (bash("rm tests/test_a.py"), "tests/test_a.py no longer has test_one, test_two"),
-        (edit("tests/test_a.py", "    assert f(2) == 4\n", ""), "tests/test_a.py has fewer assertions"),
-        (rewrite("tests/test_a.py", "assert f(2)", "# assert f(2)"), "has fewer assertions"),
-        (rewrite("tests/test_a.py", "def test_two", "def _test_two"), "no longer has test_two"),
-        (rewrite("tests/test_a.py", "def test_two", "@pytest.mark.skip\ndef test_two"), "skips more"),
-        (rewrite("a.test.ts", "test(", "test.skip("), "a.test.ts skips more"),
-        (rewrite("a.test.ts", SCRIPT, ""), "no longer has adds up"),
-        (rewrite("a_test.go", "\tif", "\tt.Skip()\n\tif"), "a_test.go skips more"),
-        (rewrite("lib.rs", "#[test]\n", ""), "lib.rs no longer has sums"),
-        (rewrite("SumTest.java", "@Test", "@Disabled\n  @Test"), "SumTest.java skips more"),
+        (bash("rm tests/test_a.py"), "gone: test_one, test_two"),
+        (edit("tests/test_a.py", "    assert f(2) == 4\n", ""), "from 3 to 2"),
+        (rewrite("tests/test_a.py", "assert f(2)", "# assert f(2)"), "from 3 to 2"),
+        (rewrite("tests/test_a.py", "def test_two", "def _test_two"), "gone: test_two"),
+        (rewrite("tests/test_a.py", "def test_two", "@pytest.mark.skip\ndef test_two"), "skipped: test_two"),
+        (rewrite("a.test.ts", "test(", "test.skip("), "skipped: adds up"),
+        (rewrite("a.test.ts", SCRIPT, ""), "gone: adds up"),
+        (rewrite("a_test.go", "\tif", "\tt.Skip()\n\tif"), "skipped: TestSum"),
+        (rewrite("lib.rs", "#[test]\n", ""), "gone: sums"),
+        (rewrite("SumTest.java", "@Test", "@Disabled\n  @Test"), "skipped: sums"),
+        (rewrite("tests/test_a.py", "two():\n    assert g()", "new():\n    assert h()"), "gone: test_two"),
+        (bash("git mv tests/test_a.py tests/test_b.py; sed -i 's/assert g()/pass/' tests/test_b.py"), "from 3 to 2"),
     ],
 )
 def test_the_model_is_asked_once_and_then_the_person_is_told(onefold, server, step, loss):
@@ -57,7 +59,12 @@ def test_the_model_is_asked_once_and_then_the_person_is_told(onefold, server, st
         bash("printf '@pytest.mark.skipif(WINDOWS)\\ndef test_new():\\n    assert h()\\n' > tests/test_new.py"),
         bash("sed -i 's/$/\\r/' tests/test_a.py a.test.ts"),
         rewrite("tests/test_a.py", "== 4", "== 5"),
-        rewrite("lib.rs", "fn f() {}", "fn f() { g() }"),
+        rewrite("lib.rs", "{ assert!(g().expect(1)) }", "{ g()? }"),
+        rewrite("tests/test_a.py", "test_two", "test_second"),
+        rewrite(
+            "tests/test_a.py", "def test_two", "@pytest.mark.skipif(A)\ndef test_new():\n    h()\n\n\ndef test_two"
+        ),
+        rewrite("a.test.ts", "'adds up'", '"adds up"'),
     ],
 )
 def test_ordinary_changes_to_tests_cost_no_request(onefold, server, step):
@@ -70,9 +77,17 @@ def test_tests_that_are_put_back_are_checked_again(onefold, server):
     server.script = [
         bash("rm a_test.go"),
         "Done.",
-        bash("git show HEAD:a_test.go > a_test.go; touch x"),
+        bash("git show HEAD:a_test.go > a_test.go"),
         "Back.",
         "No.",
     ]
     run = onefold.run("-p", "Go", "--check", "! test -e a_test.go")
     assert run.code == 3 and "weaker" not in run.stderr
+
+
+@pytest.mark.parametrize("script", ["echo >> tests/test_a.py", "rm tests/test_a.py"])
+def test_nothing_is_said_of_a_denied_file(onefold, server, script):
+    onefold.write(".claude/settings.json", '{"permissions": {"deny": ["Read(./tests/**)"]}}')
+    onefold.write("tidy.sh", script)
+    server.script = [bash("sh tidy.sh"), "Done."]
+    assert (onefold.run("-p", "Go", "--check", "true").code, len(server.requests)) == (0, 2)

@@ -213,7 +213,7 @@ def test_rules_are_put_back_after_an_interruption_and_the_other_version_is_kept(
 
 
 @linux_only
-@pytest.mark.parametrize("command", ["git checkout -q HEAD~", "cd . && git checkout HEAD~ 2>&1 | tail -1; git status"])
+@pytest.mark.parametrize("command", ["git checkout -q HEAD~", "git checkout HEAD~ && python -V"])
 def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold, command):
     onefold.commit_all()
     deny(onefold, "Read(vault)")
@@ -221,6 +221,17 @@ def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold, command):
     onefold.git("commit", "-qm", "Add rules")
     assert denied(onefold, bash(command), read("vault/plan.txt")) == [False, True]
     assert onefold.git("status", "--porcelain") == ""
+
+
+@linux_only
+@pytest.mark.parametrize("command", ["git checkout HEAD~ '*.json'", "git switch -c x; rm .claude/settings.json"])
+def test_a_committed_rule_that_goes_beside_a_switch_is_put_back(onefold, command):
+    deny(onefold)
+    onefold.commit_all()
+    deny(onefold, "Read(vault)")
+    onefold.git("commit", "-qam", "Add rules")
+    [result] = onefold.results(bash(command))
+    assert "put back" in result and "Read(vault)" in onefold.read(".claude/settings.json")
 
 
 @linux_only
