@@ -17,11 +17,15 @@ from onefold_plugins.evals.tasks import NAME, Task, is_test, save_task, tasks_fo
 MAX_BYTES = 2048 * MB
 MARKS_OF_LIBRARIES = ("pyvenv.cfg", "conda-meta")
 OUTSIDE_TITLE = r"(?:~|/|\.\./|[A-Za-z]:\\).*:\n```"  # how an attached file's message starts
+# As a "big" file, each goes straight into a pack, with no file of its own and no search for deltas.
+GIT = (
+    "git -c core.bigFileThreshold=1 -c core.compression=1 -c gc.auto=0 "
+    "-c user.name=Onefold -c user.email=onefold@localhost -c commit.gpgsign=false"
+)
 # The project's own history would give the answer away. The sandbox's .env files are only stand-ins.
 FIRST_COMMIT = (
-    "git init -q --template= -b main && git add -A -- . ':(exclude,glob)**/.env' ':(exclude,glob)**/.env.*' && "
-    "git -c user.name=Onefold -c user.email=onefold@localhost -c commit.gpgsign=false -c gc.auto=0 "
-    "commit -q --no-verify --allow-empty -m Start && git repack -adq"  # one pack is quick to copy for each run
+    f"git init -q --template= -b main && {GIT} add -A -- . ':(exclude,glob)**/.env' ':(exclude,glob)**/.env.*' && "
+    f"{GIT} commit -q --no-verify --allow-empty -m Start && {GIT} repack -adq"  # one pack is quick to copy for each run
 )
 
 
