@@ -1,5 +1,7 @@
 """The person's own benchmark: /keep, --eval and /rate. The rest loads when one is used."""
 
+lazy from concurrent.futures import Future
+
 from agent import Context, Json, Sandbox, ToolResult, command, flag, hook
 lazy from onefold_plugins.evals.keeping import keep_task
 lazy from onefold_plugins.evals.running import evaluate
@@ -11,6 +13,11 @@ flag("--eval", nargs="+", metavar="MODEL", help="run this folder's kept tasks on
 
 class InScratch:
     scratch: Scratch | None = None  # set for an agent that works in a copy of the project
+
+
+class UsedCopies:
+    def __init__(self) -> None:
+        self.deletions: list[Future[None]] = []
 
 
 @command
@@ -28,6 +35,12 @@ def rate(context: Context, argument: str) -> None:
 @hook("main")
 def run_kept_tasks(context: Context) -> int | None:
     return evaluate(context) if context.settings.flags.eval else None
+
+
+@hook("close")
+def finish_deleting(context: Context) -> None:
+    for deletion in context.state(UsedCopies).deletions:
+        deletion.result()
 
 
 @hook("sandbox")

@@ -4,17 +4,31 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from agent import Context, Json, Sandbox, Session, Settings, is_secret_file
+from agent import Context, Json, Sandbox, Session, Settings, in_background, is_secret_file, one_line
 from onefold_plugins._layers import delete
-from onefold_plugins.evals import InScratch
+from onefold_plugins.evals import InScratch, UsedCopies, finish_deleting
 from onefold_plugins.evals.tasks import Task
 
 INHERITED_RULES = ("host: ", "env: ", "network: ")  # none of these lets a command write anywhere else
+CP = "/bin/cp"
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    """cp takes half as long, and does not compete for the interpreter with a deletion."""
+    if sys.platform != "linux" or not os.path.exists(CP):
+        shutil.copytree(source, target, symlinks=True)
+        return
+    contents = f"{source}/."  # of a link, cp would otherwise copy the link
+    done = subprocess.run([CP, "-a", contents, target], capture_output=True, errors="replace", check=False)
+    if done.returncode:
+        raise OSError(f"Cannot copy {source}: {one_line(done.stderr, 300)}")
 
 
 class Scratch:
@@ -55,7 +69,7 @@ class Scratch:
 
     def fill(self, folder: Path, task: Task) -> None:
         """With a task's files. Libraries and the rest of the repository are borrowed as they are now."""
-        shutil.copytree(folder / "files", self.root, symlinks=True)
+        copy_folder(folder / "files", self.root)
         for real, place in self.folders_above():
             for path in real.iterdir():
                 if not (os.path.lexists(place / path.name) or is_secret_file(path.name) or path.name == ".git"):
@@ -95,6 +109,7 @@ class Scratch:
     def agent(self, settings: Settings, workdir: Path, listener: Callable[[Json], object] = id) -> Iterator[Session]:
         """With nobody to ask, no further folder, and no other model to fall back on or to help."""
         context = self.context
+        finish_deleting(context)  # an earlier run's copy holds its answer
         settings = replace(settings.in_folder(workdir), data_folder=self.base / "data")
         has_nothing_to_lose = ["destructive"] if context.sandbox == "bubblewrap" else []
         allowed = [*settings.flags.allow, *has_nothing_to_lose]
@@ -115,4 +130,5 @@ def new_scratch(context: Context, below: str) -> Iterator[Scratch]:
     try:
         yield Scratch(context, base, below)
     finally:
-        delete(base)
+        deletion = in_background(lambda: delete(base))  # mostly a wait for the disk, in which the next copy is made
+        context.state(UsedCopies).deletions.append(deletion)

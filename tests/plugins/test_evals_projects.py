@@ -160,3 +160,64 @@ def test_what_the_person_attached_from_outside_is_kept_with_the_task(onefold, se
     notes.unlink()
     evaluate(onefold, server, FIX)
     assert server.requests[0].text.count("the ticket's words") == 1
+
+
+def test_an_earlier_runs_copy_is_gone_before_the_next_starts_and_at_exit(onefold, server):
+    onefold.write("a.txt", "wrong\n")
+    keep(onefold, server)
+    copies = []
+    left = []
+
+    def reply(request):
+        if request.of_kind("call"):
+            return "Done."
+        left.extend(filter(Path.exists, copies))
+        workdir = request.system.partition("Workdir: ")[2].partition(" (")[0]
+        copies.append(Path(workdir).parents[1])
+        return bash("echo right > a.txt; mkdir -p slow/to/delete/{1..5000}")
+
+    server.script = reply
+    assert onefold.run("--eval", "first", "second", "third").code == 0
+    assert len(copies) == 3 and not left and not any(map(Path.exists, copies))
+
+
+def test_a_run_gets_true_copies_also_of_a_task_whose_files_were_moved(onefold, server):
+    onefold.write("a.txt", "wrong\n")
+    script = onefold.write(".hidden/run me.sh")
+    script.chmod(0o750)
+    os.utime(script, (1000, 1000))
+    (onefold.work / "link").symlink_to("a.txt")
+    keep(onefold, server)
+    [files] = onefold.data.glob("tasks/*/fix/files")
+    moved = files.rename(onefold.outside / "files")
+    files.symlink_to(moved)
+    assert evaluate(onefold, server, bash("stat -c '%a %Y %h' .hidden/*; readlink link"), FIX)["passed"]
+    assert server.requests[1].results[0].split() == ["750", "1000", "1", "a.txt"]
+    assert (moved / "a.txt").read_text() == "wrong\n"
+
+
+def test_a_copy_that_is_not_whole_is_not_run(onefold, server):
+    onefold.write("a.txt", "wrong\n")
+    keep(onefold, server, user=True)
+    [kept] = onefold.data.glob("tasks/*/fix/files/a.txt")
+    kept.chmod(0)
+    run = onefold.run("--eval", "good", user=True)
+    assert run.code == 2 and "a.txt" in run.stderr and "Permission denied" in run.stderr
+    assert not server.requests
+
+
+def test_the_first_commit_is_one_whole_pack_also_where_git_converts_text(onefold, server):
+    onefold.write(".gitattributes", "*.bat text eol=crlf\n")
+    onefold.write("a.txt", "wrong\n")
+    onefold.write("same.txt", "wrong\n")
+    onefold.write("empty.txt")
+    onefold.write("run.bat", "echo\r\n")
+    onefold.commit_all()
+    tree = onefold.git("rev-parse", "HEAD:").strip()
+    keep(onefold, server)
+    look = bash(
+        "git rev-parse HEAD:; git status -s; git fsck --no-progress; git count-objects -v | grep -e ^count -e ^packs"
+    )
+    evaluate(onefold, server, look, bash("echo right > a.txt; git diff"))
+    state, difference = server.requests[2].results
+    assert state.splitlines() == [tree, "count: 0", "packs: 1"] and "+right" in difference
