@@ -634,6 +634,7 @@ PASSWORD_NAME = compiled_later(r"(?i)(PASSWORD|PASSWD|PASSPHRASE|SECRET|(^|[_.-]
 TOKEN_NAME = compiled_later(
     r"(?i)(TOKEN|_AUTH|_PAT|(API|SECRET|ACCESS|PRIVATE|AUTH|MASTER|SIGNING|ENCRYPTION)[_-]?KEY)(_?\d+|_OLD|_NEW)?$"
 )
+ABOUT_A_SECRET = r"(?i)_(REDIRECT|CALLBACK|PATH|FILE|HASHERS?|ALGORITHM|TYPE|NAME)$"
 SECRET_ENDINGS = (  # of the names of files that are kept for secrets, besides .env files
     ".env", ".envrc", ".npmrc", ".pypirc", ".netrc", ".git-credentials", ".dev.vars", ".tfvars", ".pem", ".key",
     "_rsa", "_dsa", "_ecdsa", "_ed25519", "credentials", "credentials.json",
@@ -668,11 +669,12 @@ URL_PASSWORD = compiled_later(r"://(?P<user>[^/\s:@\"']*+):(?P<password>[^/\s\"'
 URL_TOKEN = r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@"
 EXAMPLE_HOST = compiled_later(r"(?i)example|\.(test|invalid)$|^((local)?host(name)?)?$|^127\.|^(foo|bar)\b")
 VALUE = r"""(?=(?P<value>"[^"\n]{1,4000}+"|'[^'\n]{1,4000}+'|[^\s"']{1,4000}+))"""
-ASSIGNED = rf"""["']?(?P<sign>[ \t]*[=:][ \t]*)(?![=:]|//){VALUE}"""
-ASSIGNMENT = compiled_later(rf"(?<![\w./@-])(?P<name>[\w.-]++){ASSIGNED}")
+SIGN = r"[ \t]*[=:][ \t]*(?![=:]|//)"
+OR_ELSE = r"""(?:(?<=["']), *(?:default=)?| *(?:\|\||\?\?) *)(?=["'])"""  # before a variable's default, in code
+ASSIGNMENT = compiled_later(rf"""(?<![\w./@-])(?P<name>[\w.-]++)["']?(?P<sign>{SIGN}){VALUE}""")
 SECRET_ASSIGNMENT = compiled_later(  # spelled out, as a pattern that ignores case is three times slower
     rf"(?:pass|Pass|PASS|pw|Pw|PW|secret|Secret|SECRET|token|Token|TOKEN|key|Key|KEY|auth|Auth|AUTH|_pat|_PAT)"
-    rf"(?P<rest>\w{{0,16}}+){ASSIGNED}"
+    rf"""(?P<rest>\w{{0,16}}+)["']?(?P<sign>{SIGN}|{OR_ELSE}){VALUE}"""
 )
 NOT_IN_A_NAME = compiled_later(r"[^\w.-]")
 NAMES_A_SECRET = compiled_later(r"Key|Token|Secret|Password|_key|_token|[,;]$")  # as a bare value in code does
@@ -684,7 +686,7 @@ HARD_TO_GUESS = compiled_later(  # with a sign or with scattered digits, as name
 )
 CODE_LIKE = compiled_later(r"[.,;]$|\.[a-zA-Z]|^\w*_\w*$|^[A-Z][a-zA-Z]*\d+[A-Z][a-z]+[!?]$|\w{3}\d[+*][a-z]{3}")
 MADE_UP = compiled_later(r"(?i)p[a@]ss|test|secret|token|example|dummy|fake|123")  # as in tests
-LINE_END = compiled_later(r"(?m)([ \t]+#.*)?[ \t\r]*$")
+LINE_END = compiled_later(r"(?m)[ \t]+#|[ \t\r]*$")
 JSON_LINE = r"""(?m)^[ \t+-]*+"((?:[^"\\\n]++|\\.)*+)",?\r?$"""  # a string that stands alone, also in a diff
 KEY_MARKER = compiled_later(r"-----(BEGIN|END) [A-Z ]*PRIVATE KEY[A-Z ]*-----")
 KEY_LINE = compiled_later(
@@ -696,7 +698,7 @@ PLAIN_PART = compiled_later(
 )
 STAND_IN = compiled_later(  # what documents, templates and code put where a secret would be
     r"(?i)^[$%<{\[(`@*.~/]|^&lt;|\$[{(]|\{\w*\}|^[\w.]+[(\[]|\[hidden:|\.\.\.|\*\*\*|xxxx|^your"
-    r"|(your|my)[_-]?(api|token|key)"
+    r"|(your|my)[_-]?(api|token|key)|[_-]here$|change[_-](me|this|in)\b|^\\(033|e|x1b)|^(yes|off|passed|\d{3})$"
     r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
 )
 ENCODED = compiled_later(  # with its further lines, if it is wrapped
@@ -726,6 +728,13 @@ def is_plain(value: str) -> bool:
     return all(map(PLAIN_PART.fullmatch, parts_of(value))) and not re.search(r"[!#&*+=?^~]", value)
 
 
+def is_scrambled(value: str) -> bool:
+    """Whether its kinds of character change more often than in words, as in a key that has signs among them."""
+    if not re.fullmatch(r"(?=.*[a-zA-Z])[\w!#$%&()*+=?@^~-]{16,200}", value, re.ASCII) or "123" in value:
+        return False
+    return len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+|[^\w-]", value)) * 3 > min(len(value), 50)
+
+
 @functools.lru_cache(maxsize=1024)
 def is_certain(name: str) -> bool:
     return bool(PASSWORD_NAME.search(name) or TOKEN_NAME.search(name))
@@ -738,7 +747,8 @@ def is_distinctive(name: str, value: str) -> bool:
     is_mixed = re.search(r"\d", value) and re.search("[a-zA-Z]", value)
     if certain and len(value) >= 12 and (is_phrase or is_mixed):
         return True
-    return len(value) >= 6 and bool(certain or SECRET_NAME.search(name)) and not is_plain(value)
+    is_about_one = re.search(ABOUT_A_SECRET, name) and not RANDOM_LOOKING.search(value)
+    return len(value) >= 6 and bool(certain or SECRET_NAME.search(name)) and not (is_about_one or is_plain(value))
 
 
 def is_secret_setting(name: str, value: str) -> bool:
@@ -758,6 +768,8 @@ def gives_secret_away(match: re.Match[str], line_start: str, name: str, value: s
     certain = is_certain(name)
     if not (certain or name.isupper()):
         return False
+    if certain and is_scrambled(value) and (value != match["value"] or (name.isupper() and match["sign"] == "=")):
+        return True
     if len(value) < 3 or STAND_IN.search(value) or not is_secret_setting(name, value):
         return False
     ends_line = LINE_END.match(match.string, match.end("value"))
@@ -3415,10 +3427,21 @@ SANDBOXES = frozendict({"bubblewrap": bubblewrap, "landlock": landlock, "sandbox
 
 # One bash lives inside the sandbox and starts every command, which keeps a step cheap and lets
 # commands share servers. Orphans become its children. A kill ends the processes that are new since
-# the last job began. When its input closes, because we exited or were killed, it ends them all.
+# the last job began, after a Ctrl-C on which a hook can give back the work that it has set aside.
+# When its input closes, because we exited or were killed, it ends them all.
+# Scripts travel in the environment, as `pgrep -f` would find its own pattern among a shell's arguments.
+RUN_SCRIPT = 'export -n ONEFOLD_SCRIPT; trap "exit 130" INT; eval "$ONEFOLD_SCRIPT"'
 RUNNER = r"""
 set -m
+trap - INT
 children=/proc/$$/task/$$/children
+interrupt() {
+    kill -INT -- "-$1"
+    for _ in {1..100}; do
+        kill -0 -- "-$1" || break
+        sleep 0.015
+    done
+}
 end_all_but() {
     for _ in {1..200}; do
         new=; read -r now <"$children"
@@ -3429,17 +3452,19 @@ end_all_but() {
 }
 while IFS= read -rd '' job && IFS= read -rd '' exports && IFS= read -rd '' command; do
     case $job in
-    kill*) kill -9 -- "-$!"; end_all_but "$older"; echo "$job 137" ;;
+    kill*) interrupt "$!"; kill -9 -- "-$!"; end_all_but "$older"; echo "$job 137" ;;
     aside*) "$BASH" -c "$command" </dev/null &>/dev/null; echo "$job $?" ;;
     *)  read -r older <"$children"
         (
             trap : HUP INT TERM
-            (eval "$exports"; exec "$BASH" -c "$command" bash) </dev/null &>"$1/$job"
+            export ONEFOLD_SCRIPT=$command
+            (eval "$exports"; exec "$BASH" -c "$BASH_EXECUTION_STRING" bash) </dev/null &>"$1/$job"
             echo "$job $?"
         ) &
         groups+=" -$!"
     esac
 done
+kill -0 "$!" && interrupt "$!"
 [[ -e $children ]] || kill -9 -- $groups
 end_all_but
 """
@@ -3517,12 +3542,12 @@ class PosixShell:
 
         with self.errors.open("wb") as errors:
             self.process = subprocess.Popen(
-                [*prefix, bash, "--norc", "-c", RUNNER, "onefold", plan.scratch / "pipes"],
+                [*prefix, bash, "--norc", "-c", RUN_SCRIPT, "onefold", plan.scratch / "pipes"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 cwd=plan.workdir,
-                env=sandbox.environment,
+                env=sandbox.environment | {"ONEFOLD_SCRIPT": RUNNER},
                 start_new_session=True,
                 preexec_fn=confine if calls else None,
             )
@@ -3587,7 +3612,7 @@ class PosixShell:
 
         def kill() -> None:
             with contextlib.suppress(OSError):
-                wait_for(self.send(f"kill{name}"), 2)
+                wait_for(self.send(f"kill{name}"), 5)
             if self.waiting.pop(name.encode(), None):
                 finished.set_result(KILLED)
 
@@ -3598,7 +3623,7 @@ class PosixShell:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             assert self.process.stdin
             self.process.stdin.close()
-            wait_for(self.listening, 1)
+            wait_for(self.listening, 3)
             self.process.wait(1)
             assert self.process.stdout
             self.process.stdout.close()
@@ -5346,18 +5371,21 @@ DANGERS = frozendict({  # program: a pattern for its arguments, and why the pers
     "format dd": (r"(^| )(\w:( |$)|of=/dev/(?!null|std))", "erases a disk"),
     "git": (
         r"^(clean(?!.* (-\w*n|--dry-run))|reset.* --hard|push.* (-\w*[fd]\b|--force|--delete|--mirror|[+:]\S)"
-        r"|stash (drop|clear)|checkout.* (--|\.|-f|--force)( |$)|restore(?! --staged [^-])|branch.* -D|reflog expire"
-        r"|switch.* (-f|--force|--discard-changes)( |$)|filter-|gc.* --prune)",
+        r"|stash (drop|clear)|checkout.* (--|\.|-f|--force)( |$)|restore(?! (--staged|-S) [^-])|branch.* -D"
+        r"|reflog expire|switch.* (-f|--force|--discard-changes)( |$)|filter-|gc.* --prune)",
         "discards work or history",
     ),
 })  # fmt: skip
 EDITORS = ("vi", "vim", "nvim", "nano", "pico", "emacs", "notepad")
 OVERWRITERS = {">", "tee", "truncate", "shred", "fallocate", "touch", "sqlite3", "gzip", "gunzip", "xz", "bzip2"}
-DISPOSABLE = (".pyc", ".o", ".obj", ".class", ".log", ".tmp", ".coverage")
+DISPOSABLE = compiled_later(
+    r"\.(pyc|[oad]|obj|class|log|tmp|pid|coverage|tsbuildinfo)$|(^|/)(coverage\.xml|junit\.xml|lcov\.info)$"
+    r"|(^|/)(htmlcov|\.nyc_output)(/|$)"
+)
 ONLY_LOOKS = (
     r"(sleep|cd|cat|tail|head|grep|rg|ls|wc|stat|test|\[|ps|pgrep|date|echo|du|jq|nl|cut|sort|uniq|tr|diff|cmp"
     r"|which|sed -n(?!.* -i)|find(?!.* -(exec|ok|delete))"
-    r"|git (grep|diff|log|show|blame|status)|> (/dev/null|1|2)$)( |$)"
+    r"|git (grep|diff|log|show|blame|status|stash (list|show))|> (/dev/null|1|2)$)( |$)"
 )
 MAX_COMMAND_BYTES = 100_000
 
@@ -5450,10 +5478,13 @@ def danger_of(words: list[str]) -> str:
     return ""
 
 
+def only_looks(words: list[str]) -> bool:
+    return bool(re.match(ONLY_LOOKS, " ".join([program_of(words[0]), *own_arguments(words)])))
+
+
 def acting_programs(command: str) -> set[str]:
     """Those in a command that do more than look at something."""
-    lines = (" ".join([program_of(words[0]), *own_arguments(words)]) for words in simple_commands(command))
-    return {line.partition(" ")[0] for line in lines if not re.match(ONLY_LOOKS, line)}
+    return {program_of(words[0]) for words in simple_commands(command) if not only_looks(words)}
 
 
 def rule_for(command: str) -> str:
@@ -6409,6 +6440,13 @@ def secret_files_below(top: Path, workdir: Path) -> Iterator[Path]:
         ]
 
 
+def content_signature(path: Path) -> int:
+    """Git and formatters often write a file anew with the same bytes."""
+    status = path.stat()
+    is_small = stat.S_ISREG(status.st_mode) and status.st_size <= MB
+    return hash(path.read_bytes()) if is_small else signature(status)
+
+
 class Seen(NamedTuple):
     """What the model knows of a file."""
 
@@ -6712,7 +6750,7 @@ class Workspace:
 
     def has_seen(self, path: Path) -> bool:
         """Whether the model has read this file, or a part of it, since it last changed."""
-        return path in self.seen and self.seen[path].signature == signature(path.stat())
+        return path in self.seen and self.seen[path].signature == content_signature(path)
 
     def check_writable(self) -> None:
         if self.read_only:
@@ -7061,7 +7099,7 @@ def lost_in_workdir(workspace: Workspace, prefixes: tuple[str, ...]) -> str:
     moved = {before[0] for before, _ in record.changes.values() if before}
     new = {name for name, (before, after) in record.changes.items() if not before and after[0] not in moved}
     made = new.difference(record.doubtful, record.left)
-    data = [] if "" in prefixes else [name for name in digests.keys() - made if not name.endswith(DISPOSABLE)]
+    data = [] if "" in prefixes else list(itertools.filterfalse(DISPOSABLE.search, digests.keys() - made))
     return "deletes data that git ignores" if ignored_by_git(workspace.workdir, data) else ""
 
 
@@ -7117,12 +7155,45 @@ def changes_outside_modes(workspace: Workspace, step: Step) -> bool:
     return not all(map(workspace.is_own, paths))
 
 
-def danger_of_command(workspace: Workspace, command: str) -> str:
+def reverted_by(step: Step) -> list[Path]:
+    """The files that it takes from git's index, if it plainly does just that."""
+    match step.words:
+        case ["git", "checkout", "--", *names] | ["git", "checkout" | "restore", *names]:
+            paths = [Path(os.path.normpath(step.folder / name)) for name in names]
+            return paths if all(map(os.path.isfile, paths)) else []
+    return []
+
+
+def has_only_own_changes(workspace: Workspace, path: Path) -> bool:
+    """Whether all that it differs in from git's index is surely this turn's work."""
+    record = workspace.turn.record
+    name = workspace.snapshots.name_of(path)
+    now = workspace.snapshots.look(name)
+    before, after = record.changes.get(name, (now, now))
+    if not before or after != now or name in record.doubtful:
+        return False
+    indexed = git(workspace.workdir, "cat-file", "blob", f":./{name}")
+    return indexed is not None and before[0] in map(digest_of, checkouts_of(indexed))
+
+
+def danger_of_step(workspace: Workspace, step: Step, is_confined: bool, is_first: bool) -> str:
+    if paths := reverted_by(step):
+        is_own = is_first and all(has_only_own_changes(workspace, path) for path in paths)
+        return "" if is_own else "discards work or history"
+    sees_only_its_own = is_confined and workspace.shells.sandbox == "bubblewrap"
+    if sees_only_its_own and step.program in ("kill", "pkill", "killall") and step.words[-1] != "-1":
+        return ""
+    return danger_of(step.words)
+
+
+def danger_of_command(workspace: Workspace, command: str, is_confined: bool = False) -> str:
     """Why the person must be asked first, or "" if there is no need."""
+    is_first = True  # a step before it could bring work that is not there yet
     for step in steps_of(workspace, command):
         check_can_work(step, workspace.shells.name)
-        if reason := danger_of(step.words):
+        if reason := danger_of_step(workspace, step, is_confined, is_first):
             return reason
+        is_first &= only_looks(step.words)
         if changes_outside_modes(workspace, step):
             return "changes permissions outside the workdir, which Landlock cannot prevent"
         targets = deleted_by(step)
@@ -7137,9 +7208,8 @@ def danger_of_command(workspace: Workspace, command: str) -> str:
 
 def changes_repository(workspace: Workspace, command: str, top: Path) -> bool:
     for step in steps_of(workspace, command):
-        subcommand = own_arguments(step.words)[:2]
-        only_looks = subcommand in (["stash", "list"], ["stash", "show"])
-        if step.program == "git" and GIT_WRITES.intersection(subcommand[:1]) and not only_looks:
+        subcommand = own_arguments(step.words)[:1]
+        if step.program == "git" and GIT_WRITES.intersection(subcommand) and not only_looks(step.words):
             if repository_root(step.folder.resolve()) == top:
                 return True
     return False
@@ -7181,7 +7251,7 @@ def clear_command(workspace: Workspace, command: str, access: Access) -> tuple[A
     top = None if access == "outside" or workspace.read_only else workspace.rest_of_repository
     if top and not changes_repository(workspace, command, top):  # if so, half a checkout would fail
         top = None
-    danger = danger_of_command(workspace, command)
+    danger = danger_of_command(workspace, command, is_confined=access != "outside")
     if danger and not workspace.approvals.allowed("destructive"):
         place = {"sandbox": "", "network": " with the network", "outside": " outside the sandbox"}
         title = f"a command{place[access]} that {danger}"
@@ -7286,7 +7356,7 @@ def sandbox_notes(workspace: Workspace, command: str, access: Access, ran: Ran) 
         shells.ended_jobs = False
         yield "The sandbox had to start afresh, which ended its background jobs."
     if missed := workspace.withheld.missed_by(command, ran, files_too=confined and has_mounts):
-        request = f'call bash again with ask_for="{missed[0]}" to ask the user'
+        request = f'call bash again with ask_for="{missed[0] if len(missed) == 1 else "NAME"}" to ask the user'
         yield f"These secrets were withheld: {first_few(missed, 8)}. If one is needed, {request}."
     if has_mounts:
         yield from temporary_notes(workspace, command, confined)
@@ -7835,9 +7905,11 @@ DURATION = compiled_later(r"\b\d+(\.\d+ ?(s|secs?|seconds)|(\.\d+)? ?ms)\b")  # 
 
 def changed_files(workspace: Workspace, call: Call, result: ToolResult) -> bool:
     """Whether a call itself did. What a job writes while a command looks on is not that command's doing."""
-    names = workspace.turn.latest
+    names = list(itertools.filterfalse(DISPOSABLE.search, workspace.turn.latest))
     if result.diff or call.name != "bash" or not names:
         return bool(result.diff or names)
+    if result.error:  # as a commit does whose hook has formatted a file
+        return False
     command = str(call.arguments.get("command"))
     if not acting_programs(command):
         return False
@@ -8151,9 +8223,17 @@ class TextFile:
         return changed
 
 
+JSON_WITH_COMMENTS = (  # by the programs that read them
+    r"(^|/)(([tj]sconfig|\.?devcontainer|\.eslintrc|\.babelrc|appsettings|launchSettings|turbo|deno|rush|typedoc)"
+    r"[^/]*|\.(vscode|zed)/[^/]*)\.json$"
+)
+
+
 def syntax_error(name: str, text: str) -> str:
     parsers: dict[str, Callable[[str], object]] = {".py": ast.parse, ".json": json.loads, ".toml": tomllib.loads}
     parser = parsers.get(Path(name).suffix.lower())
+    if re.search(JSON_WITH_COMMENTS, Path(name).as_posix()):
+        parser = lambda text: parse_json(text.encode())  # noqa: E731
     try:
         with warnings.catch_warnings(action="ignore"):
             if parser and len(text) < 2 * MB:
@@ -8271,6 +8351,8 @@ def diff_of(old: str, new: str, limit: int = 400) -> str:
 
 
 # --- Finding the old text
+
+STRING = r"""(["'])[^"'\n]*\1"""
 
 
 def matches_in(text: str, old: str, new: str) -> list[Span]:
@@ -8391,7 +8473,22 @@ def loose_matches(text: str, old: str, new: str) -> Iterator[Span]:
         end = file.real_place(found_end)
         if edit.takes_line_break:
             end = min(file.starts[first + len(edit.lines)], len(text))
-        yield start, end, fitted
+        yield start, end, with_real_parts(fitted, edit, text[start:end], with_indent)
+
+
+def with_real_parts(fitted: str, edit: LooseEdit, matched: str, with_indent: bool) -> str:
+    """The lines and strings that the edit only repeats stay as the file has them."""
+    real_lines = collections.defaultdict(list)
+    real_strings = {}
+    for number, (typed, real) in enumerate(zip(edit.lines, matched.split("\n"), strict=False)):
+        real_lines[typed, with_indent or number > 0].append(real.removesuffix("\r"))
+        for string in re.finditer(STRING, typed.lstrip(" \t")):
+            real_strings[string[0]] = real.lstrip(" \t")[string.start() : string.end()]
+    lines = []
+    for number, (typed, line) in enumerate(zip(edit.new.split("\n"), fitted.split("\n"), strict=True)):
+        same = real_lines[typed, with_indent or number > 0]
+        lines.append(same.pop(0) if same else re.sub(STRING, lambda found: real_strings.get(found[0], found[0]), line))
+    return "\n".join(lines)
 
 
 def fit_indents(new: str, pairs: list[tuple[str, str]], first_line_too: bool) -> str | None:
@@ -8410,7 +8507,10 @@ def reindent(line: str, indents: dict[str, str]) -> str:
     """Carry a line from the model's indentation over to the file's, given some known pairs."""
     if not line.strip() or not indents:
         return line
-    pairs = sorted((len(typed.expandtabs(4)), real) for typed, real in indents.items())
+    if indent_of(line) in indents:
+        return indents[indent_of(line)] + line.lstrip(" \t")
+    unaligned = {typed: real for typed, real in indents.items() if "\t " not in real}  # spaces after tabs have no scale
+    pairs = sorted((len(typed.expandtabs(4)), real) for typed, real in (unaligned or indents).items())
     width = len(indent_of(line).expandtabs(4))
     nearest_width, nearest = min(pairs, key=lambda pair: abs(pair[0] - width))
     least_width, shallowest = pairs[0]
@@ -8971,7 +9071,7 @@ class Context:
         return self.workspace.has_seen(path)
 
     def note_seen(self, path: Path, first: int = 1, following: float = 1) -> None:
-        note_read(self, path, signature(path.stat()), first, Page("", following, whole_lines=True))
+        note_read(self, path, content_signature(path), first, Page("", following, whole_lines=True))
 
 
 def readable_by_plug_ins(context: Context, path: str) -> Path:
@@ -9236,6 +9336,7 @@ def read_file(
         own: ToolResult | None = read(context, real, pager.first, limit)
         if own:
             return replace(own, bulky=True)
+    version = content_signature(real)
     with real.open("rb") as file:
         head = file.read(MB) + file.readline(MB)
     if image := image_in(real, path, head):
@@ -9250,7 +9351,7 @@ def read_file(
         page = pager.of_file(real, read_as.codec)
     if not page.text and offset > 1:
         raise ToolError(f"{path} has fewer than {offset} lines.")
-    note_read(context, real, signature(status), pager.first, page)
+    note_read(context, real, version, pager.first, page)
     text = page.text or "(empty file)"
     if read_as.guessed and not text.isascii():
         text += f"{read_as.note[:-1]} If it looks wrong, read it with another encoding.]"
@@ -9317,7 +9418,7 @@ class Saver(NamedTuple):
         diff = diff_of(file.text, changed.text)
         workspace.write(self.real, changed.data, self.context.mask(diff))
         if known:  # what the model had read, it still knows
-            workspace.seen[self.real] = known._replace(signature=signature(self.real.stat()))
+            workspace.seen[self.real] = known._replace(signature=content_signature(self.real))
         warning = f"\nWarning: it now has a syntax error: {fault}" if fault else ""
         return ToolResult(text=done + warning, diff=diff)
 

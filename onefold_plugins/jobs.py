@@ -75,12 +75,23 @@ def ports_of(job: Job) -> list[int]:
     return sorted(ports)
 
 
+def is_a_hook(process: int) -> bool:
+    """One in the background is known by the file that takes its output."""
+    with contextlib.suppress(OSError):
+        return bool(re.search(r"/hook-[\da-f]{16}\.out", os.readlink(f"/proc/{process}/fd/1")))
+    return False
+
+
+def title_of(job: Job) -> str:
+    """A subshell has the arguments of our own shell, which say nothing."""
+    return next((line for line in map(command_line, job.processes) if "ONEFOLD_SCRIPT" not in line), "bash")
+
+
 def left_running(shell: PosixShell) -> Iterator[int]:
     pipes = str(shell.plan.scratch / "pipes")  # which the shell's own processes all name
-    hooks = str(shell.plan.scratch / "hook-")  # as does a hook in the background
     for process in shell.processes():
         line = command_line(process)
-        if line and pipes not in line and hooks not in line:
+        if line and pipes not in line and not is_a_hook(process):
             yield process
 
 
@@ -132,7 +143,7 @@ def name_new_jobs(context: Context, result: ToolResult) -> str:
 
 def listing(context: Context, running: dict[int, Job]) -> Iterator[str]:
     for number, job in sorted(running.items()):
-        line = one_line(context.mask(command_line(job.processes[0])), 70)  # a cut secret shows
+        line = one_line(context.mask(title_of(job)), 70)  # a cut secret shows
         ports = "".join(f"  http://localhost:{port}" for port in ports_of(job))
         yield f"{number:>3}  {line}{ports}"
     yield "/jobs stop N stops one." if running else "No job is running."

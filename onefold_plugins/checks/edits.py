@@ -12,7 +12,7 @@ from onefold_plugins.checks.syntax import kind_of, syntax_fault
 
 MAX_CHARACTERS = MB
 MAX_LINES = 6
-UNUSED = re.compile(r"(?i)unused|(?:never|not) (?:used|read)")
+UNUSED = re.compile(r"(?i)(?<!redefinition of )unused|(?:never|not) (?:used|read)")
 
 
 @dataclass

@@ -25,6 +25,7 @@ ASKS = {
     "discards work or history": [
         "git reset --hard", "git -C . reset -q --hard HEAD~1", "git clean -fdx", "git push --force", "git push -uf o m",
         "git push origin +main", "git push origin :main", "git push --force-with-lease", "git checkout -- a.py",
+        "git checkout a.py",
         "git checkout .", "git restore a.py", "git stash drop", "git branch -D topic", "git switch -f main",
         "git switch --discard-changes main", "git reflog expire --all", "git push 2>&1 --force",
     ],
@@ -56,6 +57,7 @@ def workspace(agent, onefold, monkeypatch):
         onefold.write(name, "x")
     onefold.write(".gitignore", "data\nbuild\n*.log\nvendor\n")
     onefold.commit_all()
+    onefold.write("a.py", "the person's")
     onefold.git("init", "-q", "vendor/library")
     flags = agent.parse_flags(["-C", str(onefold.work), "--no-sandbox"])
     workspace = agent.Workspace(agent.load_settings(flags, os.environ), print)

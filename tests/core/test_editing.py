@@ -5,7 +5,7 @@ import stat
 
 import pytest
 from isolation import WINDOWS
-from script import Reply, edit, read, write
+from script import Reply, call, edit, read, write
 
 CODE = "def f(x):\n    return x + 1\n"
 posix_only = pytest.mark.skipif(WINDOWS, reason="needs POSIX links, modes and locales")
@@ -216,3 +216,29 @@ def test_the_file_decides_whether_it_is_writable_and_not_its_folder(onefold):
     locked, _ = onefold.results([edit("locked.txt", "old", "new"), edit("shut/open.txt", "old", "new")], user=True)
     assert "read-only" in locked
     assert (onefold.read("locked.txt"), onefold.read("shut/open.txt")) == ("old", "new")
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("before", "old", "new", "after"),
+    [
+        ('echo "$name" one\n', "echo '$name' one", "echo '$name' two", 'echo "$name" two\n'),
+        ('a = "one"  \nb = "x"\n', "a = 'one'\nb = 'x'", "a = 'one'\nb = 'x' + 'y'", 'a = "one"  \nb = "x" + \'y\'\n'),
+        (
+            "\t * note\n\tf(a,\n\t\t     b);\n",
+            "     * note\n    f(a,\n             b);",
+            "     * note\n    f(a,\n             c);\n        g();",
+            "\t * note\n\tf(a,\n\t\t     c);\n\t\tg();\n",
+        ),
+    ],
+)
+def test_a_loose_match_leaves_what_the_edit_only_repeats(onefold, before, old, new, after, ending):
+    path = onefold.write("a.txt", before.replace("\n", ending).encode())
+    onefold.results(call("edit_file", path="a.txt", old_text=old, new_text=new))
+    assert path.read_bytes() == after.replace("\n", ending).encode()
+
+
+def test_a_comment_is_a_fault_only_in_json_that_takes_none(onefold):
+    names = ["tsconfig.app.json", ".vscode/settings.json", ".devcontainer/devcontainer.json", "package.json"]
+    results = onefold.results(*(call("write_file", path=name, content='{\n// why\n"a": 1,\n}') for name in names))
+    assert ["syntax error" in result for result in results] == [False, False, False, True]

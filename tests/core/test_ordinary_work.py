@@ -117,3 +117,41 @@ def test_deleting_ignored_files_asks_unless_this_turn_made_them(onefold):
     lines = "mkdir out; echo x | tee -a test.db out/r.csv mine.db", "rm test.db", "rm -rf out", "rm mine.db"
     assert ["Refused" in result for result in commands(onefold, *lines)] == [False, False, False, True]
     assert "Refused" in commands(onefold, "mv mine.db moved.db", "rm moved.db")[1]
+
+
+def test_killing_by_name_asks_only_where_other_programs_can_be_hit(onefold):
+    use(onefold, "bubblewrap")
+    steps = (
+        bash("sleep 987 &"),
+        bash("kill $(pgrep -f 'sleep 987') && echo ended"),
+        bash("pkill -f x", access="outside"),
+    )
+    _, inside, outside = onefold.results(*steps)
+    assert inside == "ended" and "kills by name" in outside
+
+
+@each_sandbox
+def test_git_may_take_back_this_turns_edit_but_not_the_persons(onefold, sandbox):
+    use(onefold, sandbox)
+    for name in "abc":
+        onefold.write(name, "committed\n")
+    onefold.commit_all()
+    onefold.write("b", "the person's\n")
+    lines = "echo more | tee -a a b c", "git checkout -- a", "git checkout b", "git restore c b", "true; git restore c"
+    assert ["Refused" in result for result in commands(onefold, *lines)] == [False, False, True, True, True]
+    assert [onefold.read(name) for name in "ab"] == ["committed\n", "the person's\nmore\n"]
+
+
+@each_sandbox
+def test_a_file_that_is_written_anew_with_the_same_bytes_still_counts_as_read(onefold, sandbox):
+    use(onefold, sandbox)
+    onefold.write("a.txt", "one")
+    steps = call("read_file", path="a.txt"), bash("cp a.txt b && mv b a.txt")
+    assert onefold.results(*steps, call("write_file", path="a.txt", content="two"))[-1] == "Wrote a.txt."
+
+
+@each_sandbox
+@pytest.mark.parametrize("command", ["echo x >> formatted.py; false", "date +%N > coverage.xml"])
+def test_a_command_that_failed_or_wrote_only_a_report_may_be_run_again(onefold, sandbox, command):
+    use(onefold, sandbox)
+    assert not any("was not run" in result for result in commands(onefold, command, command))

@@ -299,7 +299,24 @@ def test_a_short_password_is_masked_in_a_file_of_settings(agent, form, password)
      "url += '&password=' + password2", "get(f'/login?password={password}')", "token = b64enc0ded.strip()",
      'login(password="Yx7!kP29qLm")', "password: ${DB_PASSWORD_2}", "  accessToken: OAuth2Token!",
      "  password: Base64String!", "password = part1+part2", "existingSecret: k8s-db-v2",
+     "HAS_TOKEN=yes", "FIRST_PASS=100", 'STATUS_PASS="PASSED"', "API_KEY=put-key-here", "PASSWORD_HASHER=argon2id",
+     "SECRET_KEY=dev-secret-key-change-in-production", "AUTH_REDIRECT=/login?next=/", "env('API_KEY', 'unset')",
      '"jsonwebtoken": "^9.0.2-beta",'],
 )  # fmt: skip
 def test_code_that_looks_like_a_setting_stays_whole(agent, code):
     assert agent.Secrets().mask(code) == code
+
+
+@pytest.mark.parametrize(
+    ("form", "letters"),
+    [
+        ("SECRET_KEY = 'django-insecure-{}'", "!@#$%^&*(-_=+)" + string.ascii_lowercase),
+        ("os.environ.get('SECRET_KEY', '{}')", "abcdef"),
+        ('env("API_TOKEN", default="{}")', "abcdef"),
+        ("process.env.JWT_SECRET || '{}';", "abcdef"),
+    ],
+)
+def test_a_key_with_signs_or_given_as_a_default_is_masked(agent, form, letters):
+    seeded = random.Random(1)
+    keys = ["".join(seeded.choices(letters + string.digits, k=50)) for _ in range(200)]
+    assert [key for key in keys if key in agent.Secrets().mask(form.format(key))] == []

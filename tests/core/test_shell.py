@@ -193,3 +193,40 @@ def test_a_gigabyte_of_output_leaves_memory_flat_and_disk_bounded(onefold):
         assert result.startswith("first") and "last\n[The output was 1,073,741,8" in result and len(result) < 30_000
         assert re.findall(r"\[\.\.\. (?:about )?([\d,]{5})", result) == ["1,073"]
     assert peaks[1] - peaks[0] < 30e6 and disk[1] < 35e6
+
+
+@each_shell
+def test_a_search_among_processes_does_not_find_its_own_shell(onefold, sandbox):
+    use(onefold, sandbox)
+    name = f"no-such-program-{os.urandom(4).hex()}"
+    lines = (
+        f"pgrep -f {name} || echo none; true",
+        "sleep 0.31 & while pgrep -f 'sleep 0.31' >/dev/null; do :; done; env",
+    )
+    absent, listing = commands(onefold, *lines, args=flags_for(sandbox))
+    assert absent == "none" and not failed(listing) and "ONEFOLD_SCRIPT" not in listing
+
+
+SETS_WORK_ASIDE = """
+import os, time
+os.rename("mine.txt", "aside")
+try:
+    time.sleep(100)
+except KeyboardInterrupt:
+    time.sleep(0.2)
+    os.rename("aside", "mine.txt")
+"""
+
+
+@each_shell
+@pytest.mark.parametrize("end", ["timeout", signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_command_can_give_back_what_it_set_aside_and_goes_no_further(onefold, server, sandbox, end):
+    use(onefold, sandbox)
+    onefold.write("mine.txt", "unstaged work")
+    server.script = [bash(f"{python(SETS_WORK_ASIDE)}; touch next", timeout=2 if end == "timeout" else 100)]
+    process = onefold.start("-p", "Go", *flags_for(sandbox))
+    wait_until((onefold.work / "aside").exists)
+    if end != "timeout":
+        process.send_signal(end)
+    finish(process)
+    assert [path.name for path in onefold.work.iterdir()] == ["mine.txt"]

@@ -38,6 +38,13 @@ def with_script(onefold, body, sandbox="bubblewrap"):
     script_as(onefold, ".venv/bin/ruff", body)
 
 
+def test_a_second_test_of_one_name_is_not_taken_for_something_unused(onefold):
+    with_ruff(onefold)
+    onefold.write("a.py", "def test_a():\n    pass\n")
+    [result] = onefold.results(edit("a.py", "", "def test_a():\n    pass\n"))
+    assert "F811" in result and UNUSED not in result
+
+
 @each_sandbox
 def test_only_new_findings_are_reported_and_nothing_is_fixed(onefold, sandbox):
     with_ruff(onefold, sandbox=sandbox)
