@@ -7365,9 +7365,10 @@ def sandbox_notes(workspace: Workspace, command: str, access: Access, ran: Ran) 
     if copies := stand_ins_copied(workspace, command):
         yield f"The sandbox hides secrets, so {first_few(copies, 5)} holds only a stand-in. Tell the user."
     may_hide_a_failure = re.search(r"[|;&\n]", command) or "ead-only file system" in ran.output
-    may_have_failed = ran.status != 0 or (may_hide_a_failure and acting_programs(command))
-    if may_have_failed and (shell := shells.running.get(access)):
-        yield from blockage_notes(workspace, shell.sandbox, ran.output[-4000:])
+    if (ran.status != 0 or may_hide_a_failure) and (shell := shells.running.get(access)):
+        notes = list(blockage_notes(workspace, shell.sandbox, ran.output[-4000:]))
+        if notes and (ran.status != 0 or acting_programs(command)):  # else it only showed such words
+            yield from notes
 
 
 def run_command(workspace: Workspace, command: str, timeout: float, access: Access, tokens: int) -> str:
