@@ -667,6 +667,10 @@ TOKEN_FORMATS = frozendict(  # each starts with fixed text, which is quick to se
 )
 URL_PASSWORD = compiled_later(r"://(?P<user>[^/\s:@\"']*+):(?P<password>[^/\s\"']{1,200})@(?P<host>[\w.-]*)")
 URL_TOKEN = r"://(?:(?<=http://)|(?<=https://))([\w-]{24,}+)(?::x-oauth-basic)?@"
+ANNOUNCED_TOKENS = (  # in a header, and after an option of a command
+    r"Bearer ([\w.~+/-]{16,4000}+)",
+    r"""--[a-z-]{0,30}(?:api-?key|token|secret|password)(?:[ =]|["'],\s{0,80})["']?([\w.~+/-]{16,4000}+)""",
+)
 EXAMPLE_HOST = compiled_later(r"(?i)example|\.(test|invalid)$|^((local)?host(name)?)?$|^127\.|^(foo|bar)\b")
 VALUE = r"""(?=(?P<value>"[^"\n]{1,4000}+"|'[^'\n]{1,4000}+'|[^\s"']{1,4000}+))"""
 SIGN = r"[ \t]*[=:][ \t]*(?![=:]|//)"
@@ -844,6 +848,13 @@ def formatted_tokens(text: str) -> Found:
                 yield *match.span(), name
 
 
+def announced_tokens(text: str) -> Found:
+    for pattern in ANNOUNCED_TOKENS:
+        for match in re.finditer(pattern, text, re.ASCII):
+            if is_scrambled(match[1]) or (RANDOM_LOOKING.search(match[1]) and not STAND_IN.search(match[1])):
+                yield *match.span(1), "TOKEN"
+
+
 def text_encoded_in(run: str) -> str:
     """As hexadecimal or as base64. Most such runs are names and digests, whose start tells so at once."""
     for unpack in (bytes.fromhex, lambda digits: base64.b64decode(f"{digits}==")):
@@ -962,7 +973,7 @@ class Secrets:
                     yield start, end, "ENCODED"
 
     def by_shape(self, text: str) -> Found:
-        assignments = (self.assigned_secrets, self.assigned_in_notebook)
+        assignments = (self.assigned_secrets, self.assigned_in_notebook, announced_tokens)
         for find in (key_lines, formatted_tokens, self.url_passwords, *assignments, self.encoded_secrets):
             yield from find(text)
 
@@ -6126,6 +6137,7 @@ class Withheld:
 Access = Literal["sandbox", "network", "outside"]  # not a `type`, which would put a $ref in bash's schema
 QUIET_COMMANDS = frozendict(
     PAGER="cat", GIT_PAGER="cat", EDITOR="false", VISUAL="false", TERM="dumb",
+    GIT_CONFIG_PARAMETERS="'core.quotepath=false'",  # or Chinese names would show as octal numbers
     GIT_EDITOR="true",  # keeps the message that git proposes, as `rebase --continue` needs
     GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0", NO_COLOR="1", PYTHONUNBUFFERED="1",
     PYTHONIOENCODING="utf-8",
@@ -6560,11 +6572,12 @@ class Workspace:
         """A variable, a file of mirror settings, or a folder."""
         path = wanted if WINDOWS else os.path.expanduser(wanted)
         real = Path(os.path.realpath(self.workdir / path))
-        if wanted.removeprefix("$").isidentifier():
+        is_a_link = real.is_dir() and not self.is_in_roots(real)
+        if wanted.removeprefix("$").isidentifier() and not is_a_link:
             self.ask_for_secret(wanted.removeprefix("$"))
         elif real in self.withheld.mirrors:
             self.ask_for_secret(self.withheld.mirrors[real])
-        elif re.search(r"[/\\]|^\.\.$", wanted):
+        elif is_a_link or re.search(r"[/\\]|^\.\.$", wanted):
             self.ask_for_folder(real)
         else:
             raise ToolError("ask_for takes variables' names and folders' paths. A host needs no asking for.")
@@ -6702,6 +6715,8 @@ class Workspace:
         real = self.locate(path)
         if not self.is_own(real):
             advice = "Use a relative path, or name its folder in ask_for of a bash call"
+            if self.is_in_roots(Path(os.path.abspath(self.workdir / os.path.expanduser(path)))):
+                advice = f"A link leads to {real}. Name that folder in ask_for of a bash call"
             raise Refusal(f"{path} is outside the workdir. {advice}; the user can also give --add-dir.")
         self.check_not_secret(real, path)
         return real
@@ -7290,7 +7305,8 @@ def paths_in_error(line: str) -> list[str]:
     quoted = re.findall(rf"""['"‘`]({start}[^'"’`]*)['"’`]""", line)
     before_colon = re.findall(rf"(?:^| )({start}[^:'\"]*): ", line)
     words = re.findall(rf"(?<![\w.:/]){start}[^\s'\"`’:,)]+", line)
-    return (quoted or before_colon or words)[::-1][:5]
+    relative = re.findall(r"(?<![^\s'‘])[\w.-]+/[^\s'’:]+", line)  # which may lead through a link
+    return (quoted or before_colon or words or relative)[::-1][:5]
 
 
 def folder_to_ask_for(workspace: Workspace, real: Path) -> Path | None:
@@ -7980,12 +7996,17 @@ IMAGE_STARTS = frozendict(
 )
 
 
+def as_listed(name: str) -> str:
+    """As `ls` shows the model a name that is not in UTF-8, such as one from a Chinese zip file."""
+    return decode_output(os.fsencode(name)) if SURROGATE.search(name) else name
+
+
 def twins_of(real: Path) -> list[Path]:
     """For a path that does not exist, those that look the same. Models put spaces into Chinese names."""
     folder = next(parent for parent in real.parents if parent.exists())
     first, *rest = real.relative_to(folder).parts
     wanted = as_seen(first)
-    return [Path(folder, name, *rest) for name in os.listdir(folder) if as_seen(name) == wanted]
+    return [Path(folder, name, *rest) for name in os.listdir(folder) if as_seen(as_listed(name)) == wanted]
 
 
 def existing_path(resolve: Callable[[str], Path], path: str) -> Path:
@@ -9822,16 +9843,29 @@ def git_note(top: Path, status: Future[list[str]]) -> str:
     return ""
 
 
+def notes_on_earlier_turns(conversation: Conversation) -> Iterator[str]:
+    if conversation.turns and conversation.turns[-1].outcome == "interrupted":
+        yield "[The last request was stopped. Go on with it only as far as the next one asks.]"
+    stayed = []
+    for turn in conversation.undone:
+        stayed += [
+            name for name, pair in turn.record.changes.items() if is_file(pair[1]) and name not in turn.taken_back
+        ]
+    if stayed:
+        yield f"[The user took back some of your work, but its changes remain in {first_few(stayed, 20)}.]"
+
+
 def situation_notes(context: Context, git_state: str) -> Iterator[str]:
     """What is no longer as the model was told. The system prompt stays as it is, so that the cache holds."""
     started = context.conversation.started
     assert started
     today = time.strftime("%Y-%m-%d")
+    is_planning = context.read_only and not context.workspace.helps  # a helper has a brief of its own
     facts = [  # how its note starts, the note, and whether that goes without saying
         ("[Today is ", f"[Today is {today}.]", f"Date: {today}" in started.system),
         ("[The workdir is ", f"[The workdir is now {context.workdir}.]", started.workdir == str(context.workdir)),
         ("[Git: ", git_state, False),
-        ("[Read-only mode", READ_ONLY_NOTES[context.read_only], not context.read_only),
+        ("[Read-only mode", READ_ONLY_NOTES[is_planning], not is_planning),
     ]
     told = [message.text for message in context.conversation.messages if isinstance(message, UserMessage)]
     for start, note, is_usual in facts:
@@ -10524,7 +10558,6 @@ def ask_model(agent: Agent, driver: Driver) -> Reply | None:
 # --- A turn
 
 MAX_SIDE_BY_SIDE = 16
-STOPPED = "[The last request was stopped. Go on with it only as far as the next one asks.]"
 
 
 def batches_of(context: Context, calls: list[Call]) -> Iterator[Sequence[Call]]:
@@ -10611,16 +10644,14 @@ def open_turn(agent: Agent, model: Model, text: str, attached: Iterable[UserMess
     top = repository_root(workdir)
     status = in_background(lambda: git_status(workdir) if top else [])
     trace = os.urandom(16).hex() if agent.trace and agent.trace.is_root else ""
-    follows_a_stop = any(turn.outcome == "interrupted" for turn in agent.conversation.turns[-1:])
+    loose_ends = list(notes_on_earlier_turns(agent.conversation)) if text else []
     started = TurnStarted(model.name, agent.context.mask(text), trace)
     agent.emit(started)
     if not model.endpoint.client:
         wait_for(in_background(model.endpoint.load))
     agent.workspace.turn.begin(started.at)
     git_state = git_note(top, status) if top and not model.small else ""  # a small one would take it for the task
-    if text and follows_a_stop:
-        agent.say(STOPPED)
-    for note in situation_notes(agent.context, git_state):
+    for note in [*loose_ends, *situation_notes(agent.context, git_state)]:
         agent.say(note)
     if text or isinstance(agent.conversation.messages[-1], Reply):
         agent.say(text or "Carry on.", bool(text), attached)
@@ -11520,8 +11551,21 @@ def read_line(message: Any, **options: Any) -> str:
         return ""
 
 
+AGREEING = (
+    r"(?:y|yes|yeah|yep|ok|okay|sure|go(?: ahead| for it)?|do it|proceed|lgtm|(?:looks|sounds) good"
+    r"|approved?|accept(?:ed)?|carry it out|implement(?: it| the plan)?)\b"
+    r"|(?:好的?|是的?|可以的?|行|同意|允许|确认|开始|(?:按(?:这个)?(?:方案|计划))?执行|没问题|就这[么样][办做])吧?"
+)
+ACCEPTANCE = rf"(?i)(?:please )?(?:(?:{AGREEING})(?:[\s,.!，。！]|please|thanks|and\b|谢谢)*+)+"
+
+
+def agrees(line: str) -> bool:
+    """Whether it says nothing else. An input method may give wide letters."""
+    return bool(re.fullmatch(ACCEPTANCE, unicodedata.normalize("NFKC", line)))
+
+
 def confirm(question: str) -> bool:
-    return read_line(f"{question} [y/N] ").lower() in ("y", "yes")
+    return agrees(read_line(f"{question} [y/N] "))
 
 
 class Picker:
@@ -11716,9 +11760,12 @@ class Interaction:
         if working:
             self.keyboard.start()
             self.terminal.go_live()
-        if reply.lower() in ("y", "yes") or (always and reply.lower() in ("a", "always")):
-            return Answer(True, reply[0] in "aA")
-        return Answer(False, reason="" if reply.lower() in ("n", "no", "a") else reply)
+        word = unicodedata.normalize("NFKC", reply).lower().rstrip(".。")
+        if always and word in ("a", "always"):
+            return Answer(True, always=True)
+        if agrees(reply):
+            return Answer(True)
+        return Answer(False, reason="" if word in ("n", "no", "a") else reply)
 
 
 def is_command(context: Context, line: str) -> bool:
@@ -11943,14 +11990,6 @@ def change_lines(workspace: Workspace, name: str, before: Version, after: Versio
         yield "dim", f"  {note.strip()}"
 
 
-AGREEING = (
-    r"(?:y|yes|yeah|yep|ok|okay|sure|go(?: ahead| for it)?|do it|proceed|lgtm|(?:looks|sounds) good"
-    r"|approved?|accept(?:ed)?|carry it out|implement(?: it| the plan)?)\b"
-    r"|(?:好的?|是的?|可以|行|同意|确认|开始|执行|没问题|就这么办)吧?"
-)
-ACCEPTANCE = rf"(?i)(?:please )?(?:(?:{AGREEING})(?:[\s,.!，。！]|please|thanks|and\b|谢谢)*+)+"
-
-
 def load_ahead(agent: Agent) -> None:
     """What a first turn needs, wherever it is shown."""
     if model := agent.model:
@@ -12082,7 +12121,7 @@ class Repl:
             self.keyboard.draft = text
             return self.switch_model("")
         turns = self.agent.conversation.turns
-        if turns and turns[-1] is self.planning and self.workspace.read_only and re.fullmatch(ACCEPTANCE, text):
+        if turns and turns[-1] is self.planning and self.workspace.read_only and agrees(text):
             self.toggle_plan("")
             text += "\n[The plan is accepted. Carry it out.]"
         while (ended := self.person.turn(text)).outcome == "limit" and confirm("Go on?"):

@@ -19,6 +19,9 @@ COVERS = frozendict(Read=("Read", "Edit"), Edit=("Edit",), Write=("Edit",))
 CHANGES_ITS_FILES = r"(rm|mv|tee|touch|truncate)\b|sed( .*)? (-\w*i|--in-place)"
 TAKES_FILES = r"(cat|head|tail|less|more|nl|sort|cut|[ef]?grep|rg|sed|awk|jq|diff|strings|base64|xxd|cp|mv|rm) "
 QUOTED = r"""(\b(?:(?:ba|z|da)?sh(?: +-\w+)* +-\w*c|eval) +)?(?:'([^']*)'|"((?:[^"\\]|\\.)*+)")"""
+ONLY_NAMES = r"(test|\[|git check-ignore) "
+EXCLUDING = r"--(exclude|exclude-dir|ignore|ignore-dir)"
+STARTS_WITH_A_PATTERN = r"([ef]?grep|rg|git grep)(?= )(?!.* (-[a-zA-Z]*[ef]|--regexp|--file|[<>]))"
 MAX_EXPANDED = 1000  # files for one word with a wildcard
 
 
@@ -108,6 +111,24 @@ def rules_for_file(context: Context, rules: list[Rule], access: str, path: Path)
     return [rule for rule in fitting if any(covers_path(rule, path) for path in paths)]
 
 
+def without_mentions(words: list[str]) -> list[str]:
+    """A name that is only searched for, left out or tested for is not read."""
+    if re.match(ONLY_NAMES, " ".join(words)) and not {"<", ">", ">>"}.intersection(words):
+        return []
+    kept = []
+    for before_that, before, word, after in zip(["", "", *words], ["", *words], words, [*words[1:], ""], strict=False):
+        is_excluded = re.fullmatch(EXCLUDING, before) or re.match(f"{EXCLUDING}=", word)
+        is_pruned = before in ("-name", "-path") and (after == "-prune" or before_that in ("!", "-not"))
+        if not (is_excluded or is_pruned):
+            kept.append(word)
+    if re.match(STARTS_WITH_A_PATTERN, " ".join(kept)):
+        start = 2 if kept[0] == "git" else 1
+        operands = (place for place in range(start, len(kept)) if not kept[place].startswith("-"))
+        for place in itertools.islice(operands, 1):
+            kept[place] = "PATTERN"
+    return kept
+
+
 def files_in(context: Context, command: str) -> Iterator[tuple[str, Path]]:
     """The files that a command plainly names, each with "Read" or "Edit"."""
     folders = [context.workdir]
@@ -118,7 +139,7 @@ def files_in(context: Context, command: str) -> Iterator[tuple[str, Path]]:
         except ValueError:
             words = re.findall(r"""[<>]+|[^\s<>"']+""", part)
         most = MAX_EXPANDED if re.match(TAKES_FILES, part) else 0  # elsewhere a * may be code
-        for before, word in itertools.pairwise(words):
+        for before, word in itertools.pairwise(without_mentions(words)):
             if words[0] in ("echo", "printf") and before not in ("<", ">", ">>"):
                 continue
             is_target = before in (">", ">>") or (words[0] == "cp" and word == words[-1])

@@ -30,7 +30,8 @@ class Skill:
 
 
 def invoke(skill: Skill, place: Place, context: Context, argument: str) -> str:
-    heading = f"Follow the skill {skill.name}, from {skill.path}. The files that it names are in its folder."
+    folder = skill.path.rpartition("/")[0]  # a file that a task names would be attached, and so come twice
+    heading = f"Follow the skill {skill.name}. The files that it names are in {folder}/"
     return f"{heading}\n\n{task_from(context, place, argument)}"
 
 

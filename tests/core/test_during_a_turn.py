@@ -195,3 +195,14 @@ def test_a_stopped_request_does_not_pass_for_part_of_the_next(onefold, server, l
     repl.ask(line)
     repl.ask("More")
     assert server.requests[-1].text.count("The last request was stopped") == is_told
+
+
+def test_a_yes_may_come_from_an_input_method_but_a_condition_refuses(onefold, server):
+    replies = ["ｙ", "y。", "是", "好的。", "可以的", "不可以", "yes but not there"]
+    server.script = [*(outside(number) for number in range(len(replies))), "Finished."]
+    repl = onefold.repl()
+    repl.submit("Go")
+    for reply in replies:
+        answer(repl, reply)
+    repl.wait_for("Finished.")
+    assert sorted(path.name for path in onefold.work.iterdir()) == list("01234")

@@ -1,5 +1,6 @@
 """Everyday commands run in the sandbox unasked, and what it stops comes with advice."""
 
+import os
 import shutil
 
 import pytest
@@ -155,3 +156,23 @@ def test_a_file_that_is_written_anew_with_the_same_bytes_still_counts_as_read(on
 def test_a_command_that_failed_or_wrote_only_a_report_may_be_run_again(onefold, sandbox, command):
     use(onefold, sandbox)
     assert not any("was not run" in result for result in commands(onefold, command, command))
+
+
+@each_sandbox
+def test_chinese_names_can_be_used_as_commands_show_them(onefold, sandbox):
+    use(onefold, sandbox)
+    onefold.write("源码.py", "x")
+    onefold.commit_all()
+    onefold.write(os.fsdecode("旧文档.txt".encode("gbk")), "old")
+    listed, shown, text = onefold.results(bash("git ls-files"), bash("ls *.txt"), call("read_file", path="旧文档.txt"))
+    assert "源码.py" in listed and "旧文档.txt" in shown and text == "old"
+
+
+@each_sandbox
+def test_a_link_out_of_the_project_leads_to_a_request_for_its_folder(onefold, sandbox):
+    use(onefold, sandbox)
+    (onefold.work / "shared").symlink_to(onefold.outside)
+    steps = call("write_file", path="shared/a", content="x"), bash("echo > shared/a"), bash("true", ask_for="shared")
+    written, redirected, asked = onefold.results(*steps)
+    assert f"link leads to {onefold.outside}" in written and f'ask_for="{onefold.outside}"' in redirected
+    assert f"--add-dir {onefold.outside}" in asked

@@ -320,3 +320,13 @@ def test_a_key_with_signs_or_given_as_a_default_is_masked(agent, form, letters):
     seeded = random.Random(1)
     keys = ["".join(seeded.choices(letters + string.digits, k=50)) for _ in range(200)]
     assert [key for key in keys if key in agent.Secrets().mask(form.format(key))] == []
+
+
+@pytest.mark.parametrize(
+    "form", ["curl -H 'Authorization: Bearer {}'", '"args": ["--api-key",\n  "{}"]', "run --access-token {} -v"]
+)
+def test_a_token_is_masked_in_a_header_and_after_an_option(agent, form):
+    for token in ("7hG2mQ7xL4pV8zR1nB6cW3yH5tD0kk", "ctx7sk-3f9a1c2e-7b4d-4e8a-9c1f-2a6b8d0e4f71"):
+        assert agent.Secrets().mask(form.format(token)) == form.format("[hidden:TOKEN]")
+    for stand_in in ("YOUR_ACCESS_TOKEN_GOES_HERE", "authentication-is-required"):
+        assert agent.Secrets().mask(form.format(stand_in)) == form.format(stand_in)

@@ -300,3 +300,13 @@ def test_a_file_that_a_command_names_is_covered_in_a_builds_output_and_in_an_add
     assert [path.read_text().strip() for path in paths] == ["other", "other"]
     repl.ask("/undo")
     assert [path.read_text() for path in paths] == ["mine", "mine"]
+
+
+def test_the_model_is_told_what_an_undo_had_to_leave(onefold, server):
+    server.script = [bash("echo new | tee a.py b.py"), "Done.", "Done.", "Done."]
+    repl = onefold.repl("--no-sandbox")
+    repl.ask("Rename it")
+    onefold.write("a.py", "new, with a comment")
+    for line in ("/undo", "Next", "And next"):
+        repl.ask(line)
+    assert server.requests[-1].text.count("its changes remain in a.py.]") == 1

@@ -233,3 +233,10 @@ def test_it_can_read_the_parents_temporary_files(onefold, server):
     play(server, [bash("echo the-diff > $TMPDIR/x.diff"), delegate()], [read("$TMPDIR/x.diff"), "Read."])
     onefold.run("-p", "Go")
     assert server.requests[3].results == ["the-diff\n"]
+
+
+def test_a_helper_is_not_asked_for_a_plan(onefold, server):
+    play(server, [delegate()], ["Found."])
+    assert onefold.run("-p", "Go").code == 0
+    [request] = filter(is_helpers, server.requests)
+    assert "propose a plan" not in request.text

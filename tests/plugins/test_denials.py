@@ -276,3 +276,15 @@ def test_a_command_inside_another_shell_is_denied(onefold):
     lines = ["sh -c 'cat vault/plan.txt'", """bash -ec "sh -c 'git push origin'" """, "sh -c 'cat open.txt'"]
     lines.append("""echo "run: sh -c 'git push origin'" > notes.md""")
     assert denied(onefold, *map(bash, lines)) == [True, True, False, False]
+
+
+@linux_only
+def test_a_name_that_is_only_searched_for_or_left_out_is_not_denied(onefold, server):
+    deny(onefold, "Read(./vault/**)", "Read(./key.txt)")
+    onefold.write("key.txt", HIDDEN)
+    allowed = ["grep -rn open . --exclude=key.txt --exclude-dir vault", "grep -n 'key.txt' open.txt", "test -f key.txt"]
+    allowed += ["ls | grep -v vault", "find . -name vault -prune -o -print", "git check-ignore key.txt"]
+    refused = ["grep plum key.txt", "grep -e plum key.txt", "grep -ie plum key.txt", "grep -f key.txt open.txt"]
+    refused += ["grep --regexp=plum key.txt", "grep -A1 '' key.txt", "find . -name key.txt -exec cat {} +"]
+    assert denied(onefold, *map(bash, allowed + refused)) == [False] * len(allowed) + [True] * len(refused)
+    assert not was_sent(server)

@@ -123,7 +123,7 @@ def test_a_skill_is_a_command_unless_it_says_otherwise(onefold, server):
     for line in ("/fix-it a b", "/ship v2", "/skill:plan"):
         repl.ask(line)
     fix, ship, plan = (request.texts("user")[-1] for request in server.requests[1:])
-    assert ".agents/skills/fix-it/SKILL.md" in fix and fix.endswith("Run awk '{print $1}'.\n\nARGUMENTS: a b")
+    assert ".agents/skills/fix-it/" in fix and fix.endswith("Run awk '{print $1}'.\n\nARGUMENTS: a b")
     assert ship.endswith(f"Ship v2 with {path.parent.as_posix()}/go.sh") and plan.endswith("The steps.")
     assert "no command /lore" in repl.ask("/lore")
 
@@ -137,3 +137,9 @@ def test_200_skills_keep_to_their_share_of_the_prompt(onefold, server, agent, wi
     assert budget * 0.9 < agent.estimate_tokens(system[system.index("Skills are") :]) <= budget
     assert (len(skills) == 200) == all_fit == (f"still commands: {200 - len(skills)} " not in told)
     assert f"Skills may take {budget:,} tokens of the prompt. Descriptions cut to" in told
+
+
+def test_a_skill_that_is_typed_goes_once(onefold, server):
+    skill(onefold, ".claude/skills/pdf")
+    assert onefold.run("-p", "/pdf x").code == 0
+    assert server.requests[0].text.count("The steps.") == 1
