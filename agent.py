@@ -688,7 +688,7 @@ ENV_LINE_START = compiled_later(  # what grep, cat -n, a diff or a list may put 
 HARD_TO_GUESS = compiled_later(  # with a sign or with scattered digits, as names in code hardly are
     r"(?=.*[a-zA-Z])(?=.*\d)(?=.*[!#$%&*+?@^~]|.*[a-zA-Z]\d+[a-zA-Z].*\d)[^\s()<>\[\]{}\\]{8,200}"
 )
-CODE_LIKE = compiled_later(r"[.,;]$|\.[a-zA-Z]|^\w*_\w*$|^[A-Z][a-zA-Z]*\d+[A-Z][a-z]+[!?]$|\w{3}\d[+*][a-z]{3}")
+CODE_LIKE = compiled_later(r"[.,;]$|\.[a-zA-Z]|^\w*_\w*$|^[A-Z][a-zA-Z]*\d\d?[A-Z][a-z]+[!?]$|\w{3}\d[+*][a-z]{3}")
 MADE_UP = compiled_later(r"(?i)p[a@]ss|test|secret|token|example|dummy|fake|123")  # as in tests
 LINE_END = compiled_later(r"(?m)[ \t]+#|[ \t\r]*$")
 JSON_LINE = r"""(?m)^[ \t+-]*+"((?:[^"\\\n]++|\\.)*+)",?\r?$"""  # a string that stands alone, also in a diff
@@ -702,7 +702,7 @@ PLAIN_PART = compiled_later(
 )
 STAND_IN = compiled_later(  # what documents, templates and code put where a secret would be
     r"(?i)^[$%<{\[(`@*.~/]|^&lt;|\$[{(]|\{\w*\}|^[\w.]+[(\[]|\[hidden:|\.\.\.|\*\*\*|xxxx|^your"
-    r"|(your|my)[_-]?(api|token|key)|[_-]here$|change[_-](me|this|in)\b|^\\(033|e|x1b)|^(yes|off|passed|\d{3})$"
+    r"|(your|my)[_-]?(api|token|key)|(key|token|secret|password|goes)[_-]here$|change[_-](me|this|in)\b|^\\(033|e|x1b)|^(yes|off|passed|\d{3})$"
     r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
 )
 ENCODED = compiled_later(  # with its further lines, if it is wrapped
@@ -734,7 +734,9 @@ def is_plain(value: str) -> bool:
 
 def is_scrambled(value: str) -> bool:
     """Whether its kinds of character change more often than in words, as in a key that has signs among them."""
-    if not re.fullmatch(r"(?=.*[a-zA-Z])[\w!#$%&()*+=?@^~-]{16,200}", value, re.ASCII) or "123" in value:
+    if not re.fullmatch(r"(?=.*[a-zA-Z])[\w!#$%&()*+=?@^~-]{16,200}", value, re.ASCII):
+        return False
+    if re.search(r"123|^\$([A-Z_\d]+|\(\w+\)?)$", value):  # made up, or a shell's
         return False
     return len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+|[^\w-]", value)) * 3 > min(len(value), 50)
 
@@ -798,14 +800,17 @@ def password_in_a_list(match: re.Match[str], line_start: str, name: str) -> str:
 
 def is_password_setting(match: re.Match[str], line_start: str, name: str, value: str) -> bool:
     """For one as short in YAML, JSON or TOML, whose lines may also be code."""
-    if not (re.search("(?i)(pass(word|wd)?|pwd)$", name) and HARD_TO_GUESS.fullmatch(value)) or STAND_IN.search(value):
+    may_be_a_name = value.islower() and not re.search("(?i)pass|pwd", name)  # of a secret, or of a version
+    if not (is_certain(name) and HARD_TO_GUESS.fullmatch(value)) or may_be_a_name or STAND_IN.search(value):
         return False
-    is_quoted = value != match["value"]
-    if (MADE_UP if is_quoted else CODE_LIKE).search(value):
-        return False
-    is_json = is_quoted and line_start.endswith('"')
-    is_a_line = ENV_LINE_START.fullmatch(line_start) and LINE_END.match(match.string, match.end("value"))
-    return bool(is_json or is_a_line)
+    if value != match["value"]:
+        return not MADE_UP.search(value) and (line_start.endswith(("'", '"')) or opens_a_line(line_start))
+    ends_line = LINE_END.match(match.string, match.end("value"))
+    return bool(ends_line and opens_a_line(line_start) and not CODE_LIKE.search(value))
+
+
+def opens_a_line(line_start: str) -> bool:
+    return bool(ENV_LINE_START.fullmatch(line_start.removesuffix("- ")))
 
 
 def key_lines(text: str) -> Found:
@@ -3438,19 +3443,32 @@ SANDBOXES = frozendict({"bubblewrap": bubblewrap, "landlock": landlock, "sandbox
 
 # One bash lives inside the sandbox and starts every command, which keeps a step cheap and lets
 # commands share servers. Orphans become its children. A kill ends the processes that are new since
-# the last job began, after a Ctrl-C on which a hook can give back the work that it has set aside.
+# the last job began. Its shells go first, so that no next step starts; the rest get a Ctrl-C, on
+# which a hook can give back the work that it has set aside.
 # When its input closes, because we exited or were killed, it ends them all.
-# Scripts travel in the environment, as `pgrep -f` would find its own pattern among a shell's arguments.
-RUN_SCRIPT = 'export -n ONEFOLD_SCRIPT; trap "exit 130" INT; eval "$ONEFOLD_SCRIPT"'
+# A shell's arguments hold no script and no plain word, as `pgrep -f` would find them there.
+RUN_SCRIPT = r'ex\port -n ONEFOLD_SCRIPT; e\val "$ONEFOLD_SCRIPT"'
 RUNNER = r"""
 set -m
-trap - INT
 children=/proc/$$/task/$$/children
+gather() {
+    tree+=" $1"
+    for list in /proc/"$1"/task/*/children; do
+        now=; read -r now <"$list"
+        for child in $now; do gather "$child"; done
+    done
+}
 interrupt() {
+    [[ -e $children ]] || return
+    tree=; gather "$1"
+    for pid in $tree; do
+        if [[ /proc/$pid/exe -ef $BASH || /proc/$pid/exe -ef /bin/sh ]]; then kill -9 "$pid"; fi
+    done
     kill -INT -- "-$1"
+    for pid in $tree; do kill -0 -- "-$pid" && kill -INT "$pid"; done # `timeout` leads a group of its own
     for _ in {1..100}; do
-        kill -0 -- "-$1" || break
-        sleep 0.015
+        kill -0 $tree || break
+        command -p sleep 0.015
     done
 }
 end_all_but() {
@@ -3458,7 +3476,7 @@ end_all_but() {
         new=; read -r now <"$children"
         for pid in $now; do [[ " $1 " == *" $pid "* ]] || new+=" $pid"; done
         [[ $new ]] || break
-        kill -9 $new; sleep 0.002
+        kill -9 $new; command -p sleep 0.002
     done
 }
 while IFS= read -rd '' job && IFS= read -rd '' exports && IFS= read -rd '' command; do
@@ -5382,8 +5400,8 @@ DANGERS = frozendict({  # program: a pattern for its arguments, and why the pers
     "format dd": (r"(^| )(\w:( |$)|of=/dev/(?!null|std))", "erases a disk"),
     "git": (
         r"^(clean(?!.* (-\w*n|--dry-run))|reset.* --hard|push.* (-\w*[fd]\b|--force|--delete|--mirror|[+:]\S)"
-        r"|stash (drop|clear)|checkout.* (--|\.|-f|--force)( |$)|restore(?! (--staged|-S) [^-])|branch.* -D"
-        r"|reflog expire|switch.* (-f|--force|--discard-changes)( |$)|filter-|gc.* --prune)",
+        r"|stash (drop|clear)|checkout.* (--|\.|-f|--force)( |$)|restore(?! (--staged|-S)( [^- ]\S*)+$)"
+        r"|branch.* -D|reflog expire|switch.* (-f|--force|--discard-changes)( |$)|filter-|gc.* --prune)",
         "discards work or history",
     ),
 })  # fmt: skip
@@ -5570,6 +5588,7 @@ class TurnChanges:
         self.needed = threading.Event()
         self.under_way = False
         self.wrote = False
+        self.has_popped = False  # a stash, which may have held the person's work
         self.lasting: dict[str, object] = {}  # what undo cannot take back, as it was at the turn's start
         self.touched: Json = {}  # the versions that the running file tool found
         self.command: contextlib.ExitStack | None = None  # open while anything in the workdir may be changing
@@ -5800,6 +5819,7 @@ class TurnChanges:
         record = self.record
         self.record = Record()
         self.wrote = False
+        self.has_popped = False
         return record
 
     def finish(self) -> None:
@@ -6883,12 +6903,13 @@ class Workspace:
 
     def check_protected(self, command: str, output: str, may_discard: bool = False) -> None:
         """Stop the turn if a command changed what git runs, or harmed history or a protected file."""
+        pops_a_stash = bool(re.search(r"\bstash\s+(pop|branch)\b", command))
+        self.turn.has_popped |= pops_a_stash
         if not (copy := self.safety_copy):
             return
         self.unchecked = True
         self.check_controls()
         self.had_jobs |= self.shells.are_busy()
-        pops_a_stash = bool(re.search(r"\bstash\s+(pop|branch)\b", command))
         harmed = [] if may_discard else copy.harm(pops_a_stash)
         if harmed or copy.put_back:
             self.emit(ToolOutput(output[-2000:]))
@@ -7185,7 +7206,7 @@ def has_only_own_changes(workspace: Workspace, path: Path) -> bool:
     name = workspace.snapshots.name_of(path)
     now = workspace.snapshots.look(name)
     before, after = record.changes.get(name, (now, now))
-    if not before or after != now or name in record.doubtful:
+    if not before or after != now or name in record.doubtful or workspace.turn.has_popped:
         return False
     indexed = git(workspace.workdir, "cat-file", "blob", f":./{name}")
     return indexed is not None and before[0] in map(digest_of, checkouts_of(indexed))
@@ -7196,19 +7217,20 @@ def danger_of_step(workspace: Workspace, step: Step, is_confined: bool, is_first
         is_own = is_first and all(has_only_own_changes(workspace, path) for path in paths)
         return "" if is_own else "discards work or history"
     sees_only_its_own = is_confined and workspace.shells.sandbox == "bubblewrap"
-    if sees_only_its_own and step.program in ("kill", "pkill", "killall") and step.words[-1] != "-1":
+    hits_our_shells = re.search(r"\b(ba)?sh\b| -1$", " ".join(step.words))
+    if sees_only_its_own and step.program in ("kill", "pkill", "killall") and not hits_our_shells:
         return ""
     return danger_of(step.words)
 
 
 def danger_of_command(workspace: Workspace, command: str, is_confined: bool = False) -> str:
     """Why the person must be asked first, or "" if there is no need."""
-    is_first = True  # a step before it could bring work that is not there yet
+    is_first = True  # a step before it could bring work that is not there yet, or lead elsewhere
     for step in steps_of(workspace, command):
         check_can_work(step, workspace.shells.name)
         if reason := danger_of_step(workspace, step, is_confined, is_first):
             return reason
-        is_first &= only_looks(step.words)
+        is_first &= only_looks(step.words) and step.folder == workspace.workdir
         if changes_outside_modes(workspace, step):
             return "changes permissions outside the workdir, which Landlock cannot prevent"
         targets = deleted_by(step)
@@ -8374,7 +8396,7 @@ def diff_of(old: str, new: str, limit: int = 400) -> str:
 
 # --- Finding the old text
 
-STRING = r"""(["'])[^"'\n]*\1"""
+STRING_OR_OTHER = compiled_later(r""""[^"]{0,500}+"|'[^']{0,500}+'|.""")
 
 
 def matches_in(text: str, old: str, new: str) -> list[Span]:
@@ -8499,18 +8521,36 @@ def loose_matches(text: str, old: str, new: str) -> Iterator[Span]:
 
 
 def with_real_parts(fitted: str, edit: LooseEdit, matched: str, with_indent: bool) -> str:
-    """The lines and strings that the edit only repeats stay as the file has them."""
-    real_lines = collections.defaultdict(list)
-    real_strings = {}
+    """The lines that the edit only repeats stay as the file has them, and so do both ends of one that it changes."""
+    new_lines = edit.new.split("\n")
+    repeated = set(new_lines)
+    real_lines: dict[tuple[str, bool], collections.deque[str]] = collections.defaultdict(collections.deque)
+    changed = collections.deque[tuple[str, str]]()
     for number, (typed, real) in enumerate(zip(edit.lines, matched.split("\n"), strict=False)):
         real_lines[typed, with_indent or number > 0].append(real.removesuffix("\r"))
-        for string in re.finditer(STRING, typed.lstrip(" \t")):
-            real_strings[string[0]] = real.lstrip(" \t")[string.start() : string.end()]
+        if typed not in repeated:
+            changed.append((typed.strip(" \t\r"), real.strip(" \t\r")))
     lines = []
-    for number, (typed, line) in enumerate(zip(edit.new.split("\n"), fitted.split("\n"), strict=True)):
-        same = real_lines[typed, with_indent or number > 0]
-        lines.append(same.pop(0) if same else re.sub(STRING, lambda found: real_strings.get(found[0], found[0]), line))
+    for number, (typed, line) in enumerate(zip(new_lines, fitted.split("\n"), strict=True)):
+        if same := real_lines[typed, with_indent or number > 0]:
+            line = same.popleft()
+        elif changed:
+            line = indent_of(line) + with_real_ends(line.lstrip(" \t"), *changed.popleft())
+        lines.append(line)
     return "\n".join(lines)
+
+
+def with_real_ends(line: str, typed: str, real: str) -> str:
+    """`typed` and `real` differ only in their quotes. A string counts whole or not at all."""
+
+    def shared(one: list[str], other: list[str]) -> int:
+        pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+        return sum(len(part) for part, _ in pairs)
+
+    head = shared(STRING_OR_OTHER.findall(line), STRING_OR_OTHER.findall(typed))
+    tail = shared(STRING_OR_OTHER.findall(line, head)[::-1], STRING_OR_OTHER.findall(typed, head)[::-1])
+    ending = real[len(real) - tail :]
+    return real[:head] + (line[head : len(line) - tail] + ending if ending.isascii() else line[head:])
 
 
 def fit_indents(new: str, pairs: list[tuple[str, str]], first_line_too: bool) -> str | None:

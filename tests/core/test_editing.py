@@ -222,6 +222,11 @@ def test_the_file_decides_whether_it_is_writable_and_not_its_folder(onefold):
 @pytest.mark.parametrize(
     ("before", "old", "new", "after"),
     [
+        ('echo one "$name"\n', "echo one '$name'", "echo two '$name'", 'echo two "$name"\n'),
+        ('m = "a"\n', "m = 'a'", "m = 'a'\nf(\"in 'a'\")", 'm = "a"\nf("in \'a\'")\n'),
+        ('x = "a"\n', "x = 'a'", "x = 'b' + 'c'", "x = 'b' + 'c'\n"),
+        ("# “a”\n", '# "a"', 'x = "a"', 'x = "a"\n'),
+        ("f(',', \",\");\n", "f(',', ',');", "f(',', ',', 1);", "f(',', \",\", 1);\n"),
         ('echo "$name" one\n', "echo '$name' one", "echo '$name' two", 'echo "$name" two\n'),
         ('a = "one"  \nb = "x"\n', "a = 'one'\nb = 'x'", "a = 'one'\nb = 'x' + 'y'", 'a = "one"  \nb = "x" + \'y\'\n'),
         (

@@ -4,7 +4,17 @@ import os
 import shutil
 
 import pytest
-from sandboxes import HOW_TO_GET_NETWORK, commands, each_sandbox, each_user, failed, linux_only, python, use
+from sandboxes import (
+    HOW_TO_GET_NETWORK,
+    commands,
+    each_sandbox,
+    each_user,
+    failed,
+    linux_only,
+    python,
+    start_repository,
+    use,
+)
 from script import bash, call
 
 pytestmark = linux_only
@@ -129,6 +139,8 @@ def test_killing_by_name_asks_only_where_other_programs_can_be_hit(onefold):
     )
     _, inside, outside = onefold.results(*steps)
     assert inside == "ended" and "kills by name" in outside
+    spared, refused = commands(onefold, "pkill -9 -f 'eval|export'; echo alive", "pkill -9 bash")
+    assert spared == "alive" and "kills by name" in refused
 
 
 @each_sandbox
@@ -141,6 +153,24 @@ def test_git_may_take_back_this_turns_edit_but_not_the_persons(onefold, sandbox)
     lines = "echo more | tee -a a b c", "git checkout -- a", "git checkout b", "git restore c b", "true; git restore c"
     assert ["Refused" in result for result in commands(onefold, *lines)] == [False, False, True, True, True]
     assert [onefold.read(name) for name in "ab"] == ["committed\n", "the person's\nmore\n"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["(cd sub && ls); git checkout -- a"],
+        ["git restore -S a -W"],
+        ["git stash", "git stash pop", "git checkout -- a"],
+    ],
+)
+def test_the_persons_work_is_not_reverted_by_a_roundabout_way(onefold, lines):
+    start_repository(onefold, "bubblewrap")
+    for name in ("a", "sub/a"):
+        onefold.write(name, "committed\n")
+    onefold.commit_all()
+    onefold.write("a", "the person's\n")
+    commands(onefold, *lines[:-2] or ["true"])
+    assert "Refused" in commands(onefold, *lines[-2:])[-1] and onefold.read("a") == "the person's\n"
 
 
 @each_sandbox

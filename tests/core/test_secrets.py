@@ -281,11 +281,16 @@ SETTINGS_WITH_PASSWORDS = [
     "compose.yml:12:      POSTGRES_PASSWORD: {}  # ours\r\n",
     '    "Password": "{}",',
     "db.password = {}",
+    "        'PASSWORD': '{}',",
+    "+  - password: {}",
+    "  client_secret: {}",
 ]
 
 
 @pytest.mark.parametrize("form", SETTINGS_WITH_PASSWORDS)
-@pytest.mark.parametrize("password", ["Wq7xPl29ZkAb34", "Tr0ub4dor-prod-9x", "Yx7!kP29qLm", "Summer2026!"])
+@pytest.mark.parametrize(
+    "password", ["Wq7xPl29ZkAb34", "Tr0ub4dor-prod-9x", "Yx7!kP29qLm", "Summer2026!", "Summer2026Rain!"]
+)
 def test_a_short_password_is_masked_in_a_file_of_settings(agent, form, password):
     secrets, text = agent.Secrets(), form.format(password)
     shown = secrets.mask(text)
@@ -299,7 +304,8 @@ def test_a_short_password_is_masked_in_a_file_of_settings(agent, form, password)
      "url += '&password=' + password2", "get(f'/login?password={password}')", "token = b64enc0ded.strip()",
      'login(password="Yx7!kP29qLm")', "password: ${DB_PASSWORD_2}", "  accessToken: OAuth2Token!",
      "  password: Base64String!", "password = part1+part2", "existingSecret: k8s-db-v2",
-     "HAS_TOKEN=yes", "FIRST_PASS=100", 'STATUS_PASS="PASSED"', "API_KEY=put-key-here", "PASSWORD_HASHER=argon2id",
+     "HAS_TOKEN=yes", "TOKEN=$(get_oauth2_token)", "TOKEN=$K8S_SA_TOKEN_B64",
+     "FIRST_PASS=100", 'STATUS_PASS="PASSED"', "API_KEY=put-key-here", "PASSWORD_HASHER=argon2id",
      "SECRET_KEY=dev-secret-key-change-in-production", "AUTH_REDIRECT=/login?next=/", "env('API_KEY', 'unset')",
      '"jsonwebtoken": "^9.0.2-beta",'],
 )  # fmt: skip

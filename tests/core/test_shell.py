@@ -219,11 +219,18 @@ except KeyboardInterrupt:
 
 
 @each_shell
-@pytest.mark.parametrize("end", ["timeout", signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_command_can_give_back_what_it_set_aside_and_goes_no_further(onefold, server, sandbox, end):
+@pytest.mark.parametrize(
+    ("end", "form"),
+    [
+        ("timeout", "(timeout 60 {}; touch next) | tail"),
+        (signal.SIGINT, "{}; touch next"),
+        (signal.SIGTERM, "sh <<'EOF'\n{}; touch next\nEOF"),
+    ],
+)
+def test_a_stopped_command_can_give_back_what_it_set_aside_and_goes_no_further(onefold, server, sandbox, end, form):
     use(onefold, sandbox)
     onefold.write("mine.txt", "unstaged work")
-    server.script = [bash(f"{python(SETS_WORK_ASIDE)}; touch next", timeout=2 if end == "timeout" else 100)]
+    server.script = [bash(form.format(python(SETS_WORK_ASIDE)), timeout=2 if end == "timeout" else 100)]
     process = onefold.start("-p", "Go", *flags_for(sandbox))
     wait_until((onefold.work / "aside").exists)
     if end != "timeout":
