@@ -702,7 +702,8 @@ PLAIN_PART = compiled_later(
 )
 STAND_IN = compiled_later(  # what documents, templates and code put where a secret would be
     r"(?i)^[$%<{\[(`@*.~/]|^&lt;|\$[{(]|\{\w*\}|^[\w.]+[(\[]|\[hidden:|\.\.\.|\*\*\*|xxxx|^your"
-    r"|(your|my)[_-]?(api|token|key)|(key|token|secret|password|goes)[_-]here$|change[_-](me|this|in)\b|^\\(033|e|x1b)|^(yes|off|passed|\d{3})$"
+    r"|(your|my)[_-]?(api|token|key)|(key|token|secret|password|goes)[_-]here$|change[_-](me|this|in)\b"
+    r"|^\\(033|e|x1b)|^(yes|off|passed|\d{3})$"
     r"|^(my[_-]?|some[_-]?|new[_-]?|db[_-]?)?(pass(word|wd)?|pwd?|secret|token|key|change-?(me|it)|none|null|true|false)$"
 )
 ENCODED = compiled_later(  # with its further lines, if it is wrapped
@@ -946,9 +947,7 @@ class Secrets:
             known = list(self.lines.get((name, match["sign"]), ()))
             if lengths := [len(secret) for secret in known if text.startswith(secret, start)]:
                 yield start, start + max(lengths), name
-            elif gives_secret_away(match, line_start, name, value) or is_password_setting(
-                match, line_start, name, value
-            ):
+            elif any(judge(match, line_start, name, value) for judge in (gives_secret_away, is_password_setting)):
                 yield start, start + len(value), name
             elif password := password_in_a_list(match, line_start, name):
                 yield start, start + len(password), name
@@ -5400,7 +5399,7 @@ DANGERS = frozendict({  # program: a pattern for its arguments, and why the pers
     "format dd": (r"(^| )(\w:( |$)|of=/dev/(?!null|std))", "erases a disk"),
     "git": (
         r"^(clean(?!.* (-\w*n|--dry-run))|reset.* --hard|push.* (-\w*[fd]\b|--force|--delete|--mirror|[+:]\S)"
-        r"|stash (drop|clear)|checkout.* (--|\.|-f|--force)( |$)|restore(?! (--staged|-S)( [^- ]\S*)+$)"
+        r"|stash (drop|clear)|checkout.* (--|\.|-f|--force)( |$)|restore(?! (--staged|-S)( --)?( [^- ]\S*)+$)"
         r"|branch.* -D|reflog expire|switch.* (-f|--force|--discard-changes)( |$)|filter-|gc.* --prune)",
         "discards work or history",
     ),

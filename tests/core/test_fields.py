@@ -28,12 +28,12 @@ def marks(run):
 
 def test_a_result_says_whether_it_was_refused(onefold, server):
     onefold.write("unread.txt", "old")
-    changing = bash("echo x >> a; exit 1")
-    fine, failing = [write("a")], [read("missing"), edit("a", "absent", "y"), changing]
+    changing = bash("echo x >> a")
+    failing = [read("missing"), edit("a", "absent", "y"), bash("exit 1")]
     refused = [changing, read("../outside"), write(".env"), write("unread.txt")]  # the first is a repeat
-    server.script = [fine + failing + refused]
+    server.script = [[write("a"), *failing, changing, *refused]]
     run = onefold.run("-p", "Go", "--json", "--no-sandbox")
-    assert marks(run) == [set(), *[{"error"}] * 3, *[{"error", "refused"}] * 4]
+    assert marks(run) == [set(), *[{"error"}] * 3, set(), *[{"error", "refused"}] * 4]
 
 
 @pytest.mark.skipif(WINDOWS, reason="needs POSIX signals")

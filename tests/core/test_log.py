@@ -105,7 +105,8 @@ def test_a_torn_line_costs_only_itself(onefold, server):
     for task in ("Third", "Fourth"):
         assert onefold.run("-p", task, "--continue").code == 0
     assert server.requests[-1].texts("assistant") == ["One\u2028line\x85still", "Done."]
-    assert server.requests[-1].texts("user")[1:] == ["First", "Second", "Third", "Fourth"]
+    first, second, stopped, *later = server.requests[-1].texts("user")[1:]
+    assert [first, second, *later] == ["First", "Second", "Third", "Fourth"] and "was stopped" in stopped
 
 
 def test_a_log_folds_with_any_one_line_missing(agent):
@@ -181,7 +182,7 @@ def test_kills_at_random_points_lose_nothing_that_was_shown_and_run_nothing_twic
     chance, shown = random.Random(9), {}
 
     def script(request):
-        if "The last" in request.text:
+        if "Finish now" in request.text:
             return "Done."
         return Reply(calls=[bash(f"echo {len(server.requests)}{side} | tee -a ran.txt") for side in "ab"])
 
@@ -197,7 +198,7 @@ def test_kills_at_random_points_lose_nothing_that_was_shown_and_run_nothing_twic
         process.wait()
         events = [json.loads(line) for line in [*lines, *process.stdout] if line.endswith(b"\n")]
         shown |= {event["id"]: event["text"] for event in events if event["type"] == "ToolResult"}
-    assert onefold.run("-p", "The last", "--continue").code == 0
+    assert onefold.run("-p", "Finish now", "--continue").code == 0
     sent = {part.id: part.text for part in server.requests[-1].of_kind("result")}
     assert shown and shown.items() <= sent.items()
     ran = onefold.read("ran.txt").split()
