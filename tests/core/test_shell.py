@@ -209,9 +209,10 @@ def test_a_search_among_processes_does_not_find_its_own_shell(onefold, sandbox):
 
 SETS_WORK_ASIDE = """
 import os, time
-os.rename("mine.txt", "aside")
 try:
-    time.sleep(100)
+    os.rename("mine.txt", "aside")
+    while True:
+        time.sleep(0.05)
 except KeyboardInterrupt:
     time.sleep(0.2)
     os.rename("aside", "mine.txt")

@@ -254,7 +254,9 @@ def test_keys_typed_while_a_plug_in_loads_are_kept_and_its_words_are_not_erased(
 
 
 def test_ctrl_c_ends_a_start_that_hangs(onefold):
-    onefold.write(onefold.config / "tools/slow.py", "import time\nopen('begun', 'w').close()\ntime.sleep(100)")
+    # In short sleeps, as Python holds back a signal that comes just as one begins until it is over.
+    hanging = "import time\nopen('begun', 'w').close()\nwhile True:\n    time.sleep(0.05)\n"
+    onefold.write(onefold.config / "tools/slow.py", hanging)
     repl = onefold.repl(wait=False)
     wait_until((onefold.work / "begun").exists)
     repl.send(CTRL_C)
