@@ -301,6 +301,9 @@ def pause(seconds: float) -> None:
 
 def wait_for[T](future: Future[T], seconds: float = math.inf) -> T:
     """The result, or TimeoutError. Unlike `future.result()`, Ctrl-C and a cancellation end it."""
+    if future.done():
+        check_cancelled()
+        return future.result()
     finished: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
     future.add_done_callback(finished.put)
     return take(finished, seconds).result()
@@ -1784,7 +1787,7 @@ class Request:
     quirks: Quirks
     system: str
     tools: list[Json]
-    messages: list[Message]
+    turns: list[Json]  # the history in the wire's form, which later requests share: change none in place
     output: int
     effort: str  # the person's choice, if they made one
 
@@ -1902,10 +1905,10 @@ def prepare(messages: Iterable[Message], origin: str, images: bool) -> list[Mess
     return prepared
 
 
-def with_own_ids(messages: list[Message], form: str) -> Iterator[Message]:
+def with_own_ids(messages: list[Message], form: str, earlier_calls: int) -> Iterator[Message]:
     """A model's calls under the ids that it gave them. Others' take the `form` that it needs, if any."""
     ids: dict[str, str] = {}
-    numbers = itertools.count()
+    numbers = itertools.count(earlier_calls)
     for message in messages:
         if isinstance(message, Reply) and (form or message.native or ids):
             calls = message.calls
@@ -1930,10 +1933,10 @@ def with_types(schema: Any) -> Any:
     return typed
 
 
-def by_speaker(messages: Iterable[Message]) -> Iterator[tuple[bool, list[Message]]]:
-    """Runs of messages, each with whether they are the model's."""
-    for own, group in itertools.groupby(messages, lambda message: isinstance(message, Reply)):
-        yield own, list(group)
+def marked_for_cache(turn: Json) -> Json:
+    content = turn["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return turn | {"content": [*parts[:-1], parts[-1] | CACHE_MARK]}
 
 
 def with_calls(items: list[Json], kind: str, calls: list[Json]) -> list[Json]:
@@ -1981,14 +1984,16 @@ def messages_thinking(request: Request) -> Json:
     return {}
 
 
+def messages_turns(messages: list[Message], _: Quirks) -> list[Json]:
+    role = "assistant" if isinstance(messages[0], Reply) else "user"
+    return [{"role": role, "content": [*messages_blocks(message) for message in messages]}]
+
+
 def write_messages(request: Request) -> Json:
-    turns: list[Json] = []
-    for own, group in by_speaker(request.messages):
-        content = [*messages_blocks(message) for message in group]
-        turns.append({"role": "assistant" if own else "user", "content": content})
+    turns = list(request.turns)
     # A mark looks back only 20 blocks, so the end of the previous request gets one too.
-    for turn in turns[-3::2] if len(turns) > 2 else turns[-1:]:
-        turn["content"][-1] = turn["content"][-1] | CACHE_MARK
+    for place in (-3, -1) if len(turns) > 2 else (-1,):
+        turns[place] = marked_for_cache(turns[place])
     system = [{"type": "text", "text": request.system, **CACHE_MARK}]
     body: Json = {"max_tokens": request.output, "system": system}
     if request.tools:
@@ -2053,7 +2058,7 @@ def chat_reply(reply: Reply, quirks: Quirks) -> Json:
 
 
 def chat_turns(messages: list[Message], quirks: Quirks) -> Iterator[Json]:
-    """For one speaker's run. One user message at most, as many chat templates demand."""
+    """One user message at most, as many chat templates demand."""
     texts = []
     images = []  # a tool's can only travel in the user's message
     for message in messages:
@@ -2075,18 +2080,14 @@ def chat_turns(messages: list[Message], quirks: Quirks) -> Iterator[Json]:
 
 def mark_for_cache(turns: list[Json]) -> None:
     """Claude caches only up to a mark: the system prompt, and the ends of this request and the last."""
-    ends = [turn for turn, after in itertools.pairwise(turns) if after["role"] == "assistant"]
-    for turn in (turns[0], *ends[-1:], turns[-1]):
-        content = turn["content"]
-        if content and turn["role"] != "assistant":
-            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            turn["content"] = [*parts[:-1], parts[-1] | CACHE_MARK]
+    ends = (place - 1 for place in reversed(range(len(turns))) if turns[place]["role"] == "assistant")
+    for place in (0, next(ends, 0), -1):
+        if turns[place]["content"] and turns[place]["role"] != "assistant":
+            turns[place] = marked_for_cache(turns[place])
 
 
 def write_chat(request: Request) -> Json:
-    turns: list[Json] = [{"role": "system", "content": request.system}]
-    for _, group in by_speaker(request.messages):
-        turns += chat_turns(group, request.quirks)
+    turns: list[Json] = [{"role": "system", "content": request.system}, *request.turns]
     if "claude" in request.model_id.lower():
         mark_for_cache(turns)
     body: Json = {"stream_options": {"include_usage": True}, **request.quirks.chat_options}
@@ -2276,6 +2277,10 @@ def responses_items(message: Message) -> list[Json]:
     return [{"role": "user", "content": content}]
 
 
+def responses_turns(messages: list[Message], _: Quirks) -> list[Json]:
+    return [*responses_items(message) for message in messages]
+
+
 def write_responses(request: Request) -> Json:
     body: Json = {"instructions": request.system, "store": False}
     body["prompt_cache_key"] = digest_of(request.system.encode())
@@ -2288,7 +2293,7 @@ def write_responses(request: Request) -> Json:
         body["include"] = ["reasoning.encrypted_content"]
     if request.tools:
         body["tools"] = [{"type": "function", **tool, "strict": False} for tool in request.tools]
-    return body | {"input": [*responses_items(message) for message in request.messages]}
+    return body | {"input": request.turns}
 
 
 RESPONSES_DELTAS = frozendict({
@@ -2338,14 +2343,15 @@ def read_responses(events: Iterable[Json], draft: Draft) -> Iterator[Delta]:
 
 class Wire(NamedTuple):
     path: str
+    turns: Callable[[list[Message], Quirks], Iterable[Json]]  # for one speaker's run of messages
     write: Callable[[Request], Json]
     read: Callable[[Iterable[Json], Draft], Iterator[Delta]]
 
 
 WIRES = frozendict(
-    messages=Wire("/messages", write_messages, read_messages),
-    chat=Wire("/chat/completions", write_chat, read_chat),
-    responses=Wire("/responses", write_responses, read_responses),
+    messages=Wire("/messages", messages_turns, write_messages, read_messages),
+    chat=Wire("/chat/completions", chat_turns, write_chat, read_chat),
+    responses=Wire("/responses", responses_turns, write_responses, read_responses),
 )
 STOP_REASONS = frozendict({  # any other means that the reply is complete
     "max_tokens": "length", "length": "length", "max_output_tokens": "length",
@@ -2625,8 +2631,42 @@ def encoded(value: Any) -> bytes:
     return mend(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
 
 
+def step_starts(messages: list[Message], after: int) -> Iterator[int]:
+    """The places, the last first, at which a history can be cut and written in two parts."""
+    for place in range(len(messages) - 1, after, -1):
+        message = messages[place]
+        if isinstance(message, Reply) and message.calls and isinstance(messages[place - 1], ToolResult):
+            yield place
+
+
+@dataclass(eq=False, repr=False)
+class Transcript:
+    """A history in one wire's form. A request repeats nearly all of the one before, which is not written again."""
+
+    wire: Wire
+    origin: str
+    quirks: Quirks
+    known: list[Message] = field(default_factory=list)  # those that are written, and the reply after them
+    turns: list[Json] = field(default_factory=list)
+    calls: int = 0
+
+    def write(self, messages: list[Message]) -> list[Json]:
+        shown = with_own_ids(prepare(messages, self.origin, self.quirks.images), self.quirks.call_ids, self.calls)
+        runs = itertools.groupby(shown, lambda message: isinstance(message, Reply))
+        return [*self.wire.turns(list(run), self.quirks) for _, run in runs]
+
+    def turns_for(self, messages: list[Message]) -> list[Json]:
+        """The messages must start with those that are known."""
+        written = max(len(self.known) - 1, 0)
+        if cut := next(step_starts(messages, written), 0):
+            self.turns += self.write(messages[written:cut])
+            self.calls += sum(len(message.calls) for message in messages[written:cut] if isinstance(message, Reply))
+            self.known = messages[: cut + 1]
+        return self.turns + self.write(messages[cut or written :])
+
+
 class BodyEncoder:
-    """A request repeats nearly all of the one before, whose messages need not be encoded again."""
+    """Nor is that part encoded again."""
 
     def __init__(self) -> None:
         self.last: list[tuple[Json, bytes]] = []
@@ -2658,6 +2698,7 @@ class Model:
         own_reasoner = self.provider.name == "openai" and not self.provider.gateway and self.quirks.thinks == "openai"
         self.wire = "responses" if own_reasoner else self.provider.wire
         self.endpoint = endpoint_for(self.provider)
+        self.transcript = Transcript(WIRES[self.wire], self.origin, self.quirks)
         self.encoder = BodyEncoder()
         self.prices = settings.by_model("MODEL_PRICES", self.id)
         is_wide = name.endswith(WIDE) or self.provider.chosen == self.id + WIDE
@@ -2772,16 +2813,22 @@ class Model:
 
         return min(self.quirks.efforts or EFFORTS, key=distance)
 
+    def turns_for(self, messages: list[Message]) -> list[Json]:
+        kept = self.transcript
+        is_current = (kept.origin, kept.quirks) == (self.origin, self.quirks)
+        if not is_current or messages[: len(kept.known)] != kept.known:
+            self.transcript = Transcript(WIRES[self.wire], self.origin, self.quirks)
+        return self.transcript.turns_for(messages)
+
     def body(self, ask: Ask, used: int = 0, effort: str = "") -> Json:
         """The request on this model's wire. `used` is how many tokens it takes."""
         tools = [tool for tool in ask.tools if tool["name"] not in self.refused_tools]
-        messages = prepare(ask.messages, self.origin, self.quirks.images)
         request = Request(
             model_id=self.id,
             quirks=self.quirks,
             system=ask.system,
             tools=with_types(tools) if self.quirks.wants_types else tools,
-            messages=list(with_own_ids(messages, self.quirks.call_ids)),
+            turns=self.turns_for(ask.messages),
             output=self.output_for(ask, used),
             effort=self.accepted(effort),
         )
@@ -3278,7 +3325,7 @@ def all_but(root: Path, hidden: Sequence[Path]) -> Iterator[Path]:
 
 
 class Linux:
-    """Numbers from the kernel's headers, under the names that they have there."""
+    """Numbers from the system's headers, under the names that they have there."""
 
     LANDLOCK_CREATE_RULESET = 444
     LANDLOCK_ADD_RULE = 445
@@ -3294,6 +3341,7 @@ class Linux:
     X32_SYSCALL_BIT = 0x40000000
     AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
     ENOSYS, ENETUNREACH = 38, 101
+    M_ARENA_MAX = -8
     CAPABILITY_VERSION_3 = 0x20080522
 
 
@@ -3447,6 +3495,8 @@ SANDBOXES = frozendict({"bubblewrap": bubblewrap, "landlock": landlock, "sandbox
 # When its input closes, because we exited or were killed, it ends them all.
 # A shell's arguments hold no script and no plain word, as `pgrep -f` would find them there.
 RUN_SCRIPT = r'ex\port -n ONEFOLD_SCRIPT; e\val "$ONEFOLD_SCRIPT"'
+SPARE = "IFS= read -rd '' -u {0} ONEFOLD_SCRIPT || exit; exec {0}<&-; SECONDS=0"  # fetches the real script
+AS_SPARE = rf"""BASH_EXECUTION_STRING='e\val "$ONEFOLD_SCRIPT"; {RUN_SCRIPT}'"""
 RUNNER = r"""
 set -m
 children=/proc/$$/task/$$/children
@@ -3497,6 +3547,7 @@ kill -0 "$!" && interrupt "$!"
 end_all_but
 """
 KILLED = 137  # a shell's status for SIGKILL
+ATOMIC_WRITE = 4096  # bytes, to a pipe
 MAX_SPILL = 16 * MB
 MAX_SPILLS = 16
 KEPT_BYTES = 16_000
@@ -3549,6 +3600,14 @@ def children_of(process: int, has_threads: bool = True) -> list[int]:
     return list(map(int, found))
 
 
+class NewBash(NamedTuple):
+    """A new bash in a runner."""
+
+    name: str
+    output: int  # the end of its pipe that we read
+    finished: Finishing
+
+
 class PosixShell:
     """One RUNNER, confined or not."""
 
@@ -3556,7 +3615,7 @@ class PosixShell:
         self.sandbox = sandbox
         self.plan = plan = sandbox.plan
         self.waiting: dict[bytes, Future[int]] = {}
-        self.sending = threading.Lock()
+        self.sending = threading.RLock()
         self.errors = plan.scratch / "shell.log"
         if not (bash := system_program("bash", plan.workdir)):
             raise OSError("bash is not installed")
@@ -3568,6 +3627,10 @@ class PosixShell:
             if any(call() for call in calls):
                 os._exit(126)
 
+        self.spare: NewBash | None = None  # it waits for the next command, which it reads from this pipe
+        self.spares_input, self.to_spare = os.pipe()  # unnamed, so that no other sandbox can write to it
+        sandbox.cleanup.callback(os.close, self.spares_input)
+        sandbox.cleanup.callback(os.close, self.to_spare)
         with self.errors.open("wb") as errors:
             self.process = subprocess.Popen(
                 [*prefix, bash, "--norc", "-c", RUN_SCRIPT, "onefold", plan.scratch / "pipes"],
@@ -3576,6 +3639,7 @@ class PosixShell:
                 stderr=errors,
                 cwd=plan.workdir,
                 env=sandbox.environment | {"ONEFOLD_SCRIPT": RUNNER},
+                pass_fds=[self.spares_input],
                 start_new_session=True,
                 preexec_fn=confine if calls else None,
             )
@@ -3584,6 +3648,9 @@ class PosixShell:
 
     def processes(self) -> list[int]:
         """The runner's own children: a running command, and what earlier ones left behind."""
+        return [] if self.spare else self.children()
+
+    def children(self) -> list[int]:
         self.runner = self.runner or next(iter(children_of(self.process.pid)), 0)
         return children_of(self.runner, has_threads=False) if self.runner and self.alive else []
 
@@ -3606,37 +3673,70 @@ class PosixShell:
             self.process.stdin.flush()
         return future
 
-    def settle(self) -> None:
-        """The runner's fork reports a status just before it exits, and must not be taken for a job."""
+    def settle(self) -> bool:
+        """Whether nothing runs. A fork reports its status just before it exits, and must not be taken for a job."""
 
         def is_a_fork(process: int) -> bool:
             with contextlib.suppress(OSError):
                 line = Path(f"/proc/{process}/cmdline").read_bytes()
                 return not line or line.endswith(b"/pipes\0")
-            return False
+            return True  # it has just gone
 
         deadline = time.monotonic() + 0.5
-        while any(map(is_a_fork, self.processes())) and time.monotonic() < deadline:
+        while any(map(is_a_fork, left := self.processes())) and time.monotonic() < deadline:
             time.sleep(0.0001)
+        return not left
+
+    def start_spare(self) -> None:
+        """Start the next command's bash now. Nothing else may be running, so that a kill can tell what is new."""
+        assert sys.platform != "win32"
+        lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+        with self.sending:
+            if self.spare or self.waiting or not (self.alive and lists_children):
+                return
+            has_remains = any(fcntl.ioctl(self.spares_input, termios.FIONREAD, bytes(4)))  # of a killed one's command
+            if not has_remains and "BASH_ENV" not in self.sandbox.environment:  # that file may yet change
+                self.spare = self.new_bash(SPARE.format(self.spares_input), AS_SPARE)
+
+    def hand_to_spare(self, command: str, can_serve: bool) -> NewBash | None:
+        """One that cannot serve gets an empty command."""
+        spare, self.spare = self.spare, None
+        if not spare:
+            return None
+        data = f"{command}\0".encode("utf-8", "surrogateescape")
+        is_waiting = len(self.children()) == 1 and not spare.finished.done()
+        if can_serve and is_waiting and len(data) <= ATOMIC_WRITE:
+            os.write(self.to_spare, data)
+            return spare
+        os.write(self.to_spare, b"\0")
+        spare.finished.add_done_callback(lambda _: os.close(spare.output))
+        return None
 
     def aside(self, command: str) -> Future[int]:
         """Run a brief command of ours in there, beside any other, and drop its output."""
         return self.send(f"aside{os.urandom(6).hex()}", command)
 
-    def start(self, command: str, spill: Path, variables: Mapping[str, str]) -> Job:
+    def new_bash(self, command: str, before: str) -> NewBash:
         assert sys.platform != "win32"
         name = os.urandom(6).hex()
         os.mkfifo(pipe := self.plan.scratch / "pipes" / name, 0o600)
         reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
         writer = os.open(pipe, os.O_WRONLY)  # until the command is over, so that the reader does not see an early end
         os.set_blocking(reader, True)
-        output = Capture(reader, spill)
-        exports = shlex.join(["export", *map("=".join, variables.items())]) if variables else ""
-        finished = self.send(name, command, exports)
+        finished = self.send(name, command, before)
 
         def release(_: object) -> None:
             os.close(writer)
             pipe.unlink()
+
+        finished.add_done_callback(release)
+        return NewBash(name, reader, finished)
+
+    def start(self, command: str, spill: Path, variables: Mapping[str, str]) -> Job:
+        exports = shlex.join(["export", *map("=".join, variables.items())]) if variables else ""
+        with self.sending:
+            spare = self.hand_to_spare(command, can_serve=not variables)
+            name, reader, finished = spare or self.new_bash(command, f"exec {self.spares_input}<&-; {exports}")
 
         def kill() -> None:
             with contextlib.suppress(OSError):
@@ -3644,10 +3744,12 @@ class PosixShell:
             if self.waiting.pop(name.encode(), None):
                 finished.set_result(KILLED)
 
-        finished.add_done_callback(release)
-        return Job(output, finished, kill)
+        return Job(Capture(reader, spill), finished, kill)
 
     def close(self) -> None:
+        if self.spare:  # quicker than the runner's way of ending a command
+            self.hand_to_spare("", can_serve=False)
+            self.settle()
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             assert self.process.stdin
             self.process.stdin.close()
@@ -4469,6 +4571,8 @@ class Snapshots:
         # The first scan is sure to need git's listing, so git makes it meanwhile.
         early = in_background(repository.exact_files) if is_first and repository else None
         found = self.compare(rejudge)
+        if not (found.folders or is_first or self.too_many) and index == self.checked_index:
+            return {}
         if self.too_many:
             self.folders = {}
             self.close()
@@ -5438,16 +5542,19 @@ def program_of(word: str) -> str:
     return re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe").lstrip("@")
 
 
-def simple_commands(command: str, depth: int = 0) -> Iterator[list[str]]:
+@functools.lru_cache(maxsize=4)  # several checks read the same command
+def simple_commands(command: str, depth: int = 0) -> Sequence[list[str]]:
     """The words of each command in a script, also inside substitutions, wrappers and `bash -c`."""
+    found = []
     pending = [parse_bash(command)]
     while pending:
         node = pending.pop()
         pending += reversed(node.named_children)
         if node.type == "file_redirect" and not node.text.startswith(b"<"):
-            yield [">", *map(word_of, node.children_by_field_name("destination"))]
+            found.append([">", *map(word_of, node.children_by_field_name("destination"))])
         if node.type == "command" and node.child_by_field_name("name"):
-            yield from unwrap(words_in(node), depth)
+            found += unwrap(words_in(node), depth)
+    return found
 
 
 def words_in(command: Any) -> list[str]:
@@ -6357,8 +6464,8 @@ class Shells:
             job.kill()
             status = None if shell.alive else KILLED
         output = self.report(job.output, 0.25, tokens)
-        if isinstance(shell, PosixShell):
-            shell.settle()
+        if isinstance(shell, PosixShell) and shell.settle() and not variables:
+            shell.start_spare()
         return Ran(output, status, lingers=not job.output.reading.done())
 
     def follow(self, job: Job, shell: Shell, seconds: float, shown: bool) -> int | None:
@@ -6380,7 +6487,7 @@ class Shells:
     def report(self, output: Capture, patience: float, tokens: int) -> str:
         with contextlib.suppress(TimeoutError):  # a background child may hold the pipe open for good
             wait_for(output.reading, patience)
-        whole = self.workspace.secrets.mask(output.text()).rstrip()
+        whole = self.workspace.secrets.mask(output.text().rstrip())
         limit = min(characters_within(whole, tokens * 9 // 10), 2 * KEPT_BYTES - 4000)
         text = clip(whole, limit, output.size - len(output.head))
         if not output.reading.done():
@@ -7267,7 +7374,7 @@ def usable_access(workspace: Workspace, access: Access) -> Access:
 
 def ask_for_access(workspace: Workspace, command: str, access: Access, is_dangerous: bool) -> None:
     approvals = workspace.approvals
-    rule = "" if is_dangerous or workspace.read_only else rule_for(command)
+    rule = "" if is_dangerous or workspace.read_only or access == "sandbox" else rule_for(command)
     if access == "network" and not (rule and approvals.allowed(f"network: {rule}")):
         title = "the whole network, local services too, for this command and later ones"
         approvals.approve(Question(title, command, "--allow-network", WHOLE_NETWORK, lasts=True))
@@ -7402,10 +7509,9 @@ def sandbox_notes(workspace: Workspace, command: str, access: Access, ran: Ran) 
     if copies := stand_ins_copied(workspace, command):
         yield f"The sandbox hides secrets, so {first_few(copies, 5)} holds only a stand-in. Tell the user."
     may_hide_a_failure = re.search(r"[|;&\n]", command) or "ead-only file system" in ran.output
-    if (ran.status != 0 or may_hide_a_failure) and (shell := shells.running.get(access)):
-        notes = list(blockage_notes(workspace, shell.sandbox, ran.output[-4000:]))
-        if notes and (ran.status != 0 or acting_programs(command)):  # else it only showed such words
-            yield from notes
+    may_have_failed = ran.status != 0 or (may_hide_a_failure and acting_programs(command))  # not only shown such words
+    if may_have_failed and (shell := shells.running.get(access)):
+        yield from blockage_notes(workspace, shell.sandbox, ran.output[-4000:])
 
 
 def run_command(workspace: Workspace, command: str, timeout: float, access: Access, tokens: int) -> str:
@@ -12943,12 +13049,20 @@ def is_plain_start(flags: argparse.Namespace) -> bool:
     return not has_more and flags.task is flags.resume is None and is_terminal(sys.stdin) and is_terminal(sys.stdout)
 
 
+def share_one_heap() -> None:
+    """glibc would give each thread its own, though only one of Python's runs at a time."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # another C library
+            system_call("mallopt", Linux.M_ARENA_MAX, 1)()
+
+
 def run(arguments: Sequence[str] | None, environment: Mapping[str, str], cleanup: contextlib.ExitStack) -> int:
     # Flags say where the plug-ins are, and plug-ins add flags. So they are read before and after.
     flags, unknown = flag_parser(SHARED).parse_known_args(arguments)
     early = EarlyPrompt(cleanup)
     if is_plain_start(flags) and not unknown:
         early.show(sys.stdout, f"Onefold {__version__}\n\n{arrow_for(sys.stdout).lstrip()}", is_starting=True)
+    share_one_heap()
     settings = load_settings(flags, environment)
     adopt_road(settings)
     if flags.help or flags.replay:

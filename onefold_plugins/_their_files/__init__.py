@@ -54,6 +54,8 @@ def content_of(path: Path) -> bytes:
 
 def project_folders(context: Context) -> list[Path]:
     """From the workdir up to the repository's root. A home folder that is kept in git is no project."""
+    if context.workdir == context.top:
+        return [context.workdir]
     home = Path.home().resolve()
     above = (folder for folder in context.workdir.parents if folder.is_relative_to(context.top))
     return [context.workdir, *(folder for folder in above if not home.is_relative_to(folder))]

@@ -33,7 +33,7 @@ def get_ready(context: Context, name: str, arguments: Json) -> None:
     if name == "bash":
         gate = context.state(Gate)
         for bridge in list(gate.bridges):
-            bridge.match_ports()
+            bridge.match_ports(inside_too=bridge.may_serve)
         gate.latest_command = arguments["command"]
 
 
@@ -41,7 +41,8 @@ def get_ready(context: Context, name: str, arguments: Json) -> None:
 def name_refused_hosts(context: Context, result: ToolResult) -> str:
     gate = context.state(Gate)
     for bridge in list(gate.bridges) if result.name == "bash" else ():
-        bridge.match_new_jobs()
+        if bridge.may_serve:
+            bridge.match_ports()
     return "\n".join(f"[{note}]" for note in gate.take_notes(context))
 
 

@@ -107,17 +107,18 @@ class Bridge:
         with self.outside.network.dial(address) as server:
             join(client, server)
 
-    def match_ports(self) -> None:
+    @property
+    def may_serve(self) -> bool:
+        """Where nothing runs, nothing listens."""
+        return bool(self.outside.stand_ins or self.shell.processes())
+
+    def match_ports(self, inside_too: bool = True) -> None:
         with self.lock, contextlib.suppress(OSError):
             if not self.closed.is_set():
-                inside, outside = self.inside.servers(), self.outside.servers()
+                inside = self.inside.servers() if inside_too else set()
+                outside = self.outside.servers()
                 self.outside.stand_in_for(inside - outside)
                 self.inside.stand_in_for(outside - inside)
-
-    def match_new_jobs(self) -> None:
-        """After a command. If it left nothing running, it left no server."""
-        if self.outside.stand_ins or self.shell.processes():
-            self.match_ports()
 
     def keep_matching(self) -> None:
         while not self.closed.wait(MATCH_SECONDS):

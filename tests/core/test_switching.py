@@ -20,6 +20,7 @@ MODELS = [
     *("anthropic/claude-sonnet-5-6", "anthropic/claude-haiku-4-5", "relay/claude-sonnet-5-6", "minimax/MiniMax-M3"),
     *("openai/gpt-6.2-sol", "openai/gpt-5.5", "openai/gpt-4o-mini", "openai/gpt-3.5-turbo", "gemini/gemini-4-neon"),
     *("deepseek/deepseek-flash", "kimi/kimi-k3", "glm/glm-5.4", "openrouter/anthropic/claude-sonnet-4.6"),
+    "kimi/kimi-k2.7-code",
 ]
 VALUES = {f"{name.partition('/')[0].upper()}_API_KEY": KEY for name in MODELS}
 VALUES |= {"RELAY_BASE_URL": "https://relay.invalid", "RELAY_WIRE": "messages"}
@@ -58,6 +59,7 @@ class Play:
         folder, source = Path("nowhere"), agent.Source("test", VALUES, "environment")
         self.agent, self.settings = agent, agent.Settings(None, folder, folder, folder, (source,), {})
         self.conversation, self.log, self.numbers = agent.Conversation(), [], itertools.count()
+        self.models = {}
         self.tools = [{"name": "bash", "description": "Run", "parameters": {"type": "object"}}]
         self.emit(agent.Started(1, "id", "work", "The system prompt.", self.tools))
 
@@ -66,10 +68,13 @@ class Play:
         self.log.append(json.dumps(self.agent.to_json(event)))
 
     def ask(self, name, effort, scripted):
-        model, conversation = self.agent.Model(self.settings, name), self.conversation
-        body = model.body(
-            self.agent.Ask("The system prompt.", self.tools, conversation.messages), conversation.tokens, effort
-        )
+        conversation = self.conversation
+        fresh = self.agent.Model(self.settings, name)
+        model = self.models.setdefault(name, fresh)
+        fresh.known_window = model.known_window
+        ask = self.agent.Ask("The system prompt.", self.tools, conversation.messages)
+        body = model.body(ask, conversation.tokens, effort)
+        assert body == fresh.body(ask, conversation.tokens, effort)  # whatever it has kept of earlier requests
         assert refusal(model.wire, body, model.provider.base_url) is None
         if name.startswith("openai/") and model.wire == "chat":  # these have no thinking to send
             scripted = replace(scripted, thinking=None)
@@ -116,6 +121,14 @@ def test_every_model_accepts_any_history_that_the_others_made(agent, history):
     play = Play(agent)
     for turn in [*history, *((name, "", "One more.", [(Reply("Yes.", usage=None), "")], "") for name, *_ in history)]:
         play.turn(*turn)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(name=st.sampled_from(MODELS), history=st.lists(turns, min_size=4, max_size=8))
+def test_one_model_accepts_any_long_history_of_its_own(agent, name, history):
+    play = Play(agent)
+    for _, *rest in history:
+        play.turn(name, *rest)
 
 
 def test_one_conversation_goes_from_each_wire_to_each_other(onefold, serve):
