@@ -773,6 +773,11 @@ def name_at_end(text: str) -> str:
     return NOT_IN_A_NAME.split(text[::-1], maxsplit=1)[0][::-1].lstrip("-")
 
 
+def last_word(name: str) -> str:
+    """grep joins a file's name to a line with a hyphen."""
+    return name.rpartition("-")[2]
+
+
 def gives_secret_away(match: re.Match[str], line_start: str, name: str, value: str) -> bool:
     """In code only a random value counts. In a line of an env-like file, any value of a secret's name does."""
     certain = is_certain(name)
@@ -921,7 +926,7 @@ class Secrets:
                 for secret in [value.removeprefix("Bearer "), *long_lines]:
                     self.mask_for(secret, name, everywhere=not KEY_MARKER.fullmatch(secret))
             elif is_secret_setting(name, value):
-                self.lines.setdefault((name, sign), set()).add(value)
+                self.lines.setdefault((last_word(name), sign), set()).add(value)
 
     def learn_file(self, text: str) -> None:
         """Every setting in a file of secrets, also one that is commented out, or that a later line overrides."""
@@ -947,7 +952,7 @@ class Secrets:
             line_start = line_start.removesuffix(name)
             value = match["value"].strip("\"'")
             start = match.end() + (match["value"][0] in "\"'")
-            known = list(self.lines.get((name, match["sign"]), ()))
+            known = list(self.lines.get((last_word(name), match["sign"]), ()))
             if lengths := [len(secret) for secret in known if text.startswith(secret, start)]:
                 yield start, start + max(lengths), name
             elif any(judge(match, line_start, name, value) for judge in (gives_secret_away, is_password_setting)):
@@ -5492,6 +5497,7 @@ SHELLS = {"sh", "bash", "zsh", "dash", "eval", "su"}
 WRAPPERS = {"env", "command", "exec", "nohup", "time", "timeout", "nice", "xargs", "setsid", "stdbuf", "start", "call"}
 WINDOWS_SHELLS = {"cmd", "powershell", "pwsh"}
 WINDOWS_DELETES = {"rd", "del", "erase", "remove-item", "ri"}
+DISCARDS = "discards work or history"
 DANGERS = frozendict({  # program: a pattern for its arguments, and why the person is asked
     "sudo doas su pkexec runas": ("", "runs as another user"),
     "shutdown reboot poweroff halt stop-computer restart-computer": ("", "shuts the machine down"),
@@ -5505,7 +5511,7 @@ DANGERS = frozendict({  # program: a pattern for its arguments, and why the pers
         r"^(clean(?!.* (-\w*n|--dry-run))|reset.* --hard|push.* (-\w*[fd]\b|--force|--delete|--mirror|[+:]\S)"
         r"|stash (drop|clear)|checkout.* (--|\.|-f|--force)( |$)|restore(?! (--staged|-S)( --)?( [^- ]\S*)+$)"
         r"|branch.* -D|reflog expire|switch.* (-f|--force|--discard-changes)( |$)|filter-|gc.* --prune)",
-        "discards work or history",
+        DISCARDS,
     ),
 })  # fmt: skip
 EDITORS = ("vi", "vim", "nvim", "nano", "pico", "emacs", "notepad")
@@ -5622,6 +5628,10 @@ def acting_programs(command: str) -> set[str]:
     return {program_of(words[0]) for words in simple_commands(command) if not only_looks(words)}
 
 
+def pops_a_stash(command: str) -> bool:
+    return bool(re.search(r"\bstash\s+(pop|branch)\b", command))
+
+
 def rule_for(command: str) -> str:
     """The program and subcommand that an approval may remember. An open-ended command has none."""
     tree = str(parse_bash(command))
@@ -5669,6 +5679,18 @@ class Record:
         for name, pair in changes.items():
             if name not in self.changes and any(map(is_file, pair)):
                 self.left.setdefault(name, reason)
+
+
+def net_changes(records: Iterable[Record]) -> Json:
+    """Each file's first and last version over these turns, where they differ."""
+    first: Json = {}
+    last: Json = {}
+    for record in records:
+        for name, (before, after) in record.changes.items():
+            first.setdefault(name, before)
+            last[name] = after
+    files = (name for name in sorted(first) if is_file(first[name]) or is_file(last[name]))
+    return {name: [first[name], last[name]] for name in files if first[name] != last[name]}
 
 
 def read_record(text: str) -> tuple[Record, list[Path]]:
@@ -6293,6 +6315,7 @@ class Shells:
         self.under_way: set[Job] = set()
         self.prepare: Callable[[Sandbox], None] = lambda _: None  # the plug-ins' part
         self.can_layer = True
+        self.next_look = 0.0  # for new services' sockets
         self.ended_jobs = False  # by a restart that the model has yet to hear of
         self.sandbox_faults: dict[str, str] = {}  # why each one that was tried does not work
         self.choosing: Future[str] = parent.choosing if parent else in_background(self.choose_sandbox)
@@ -6392,6 +6415,8 @@ class Shells:
     def shell(self, access: Access) -> Shell:
         """The lasting one for this access. Only its death or a change of its plan replaces it."""
         self.workspace.follow_changes()
+        if time.monotonic() > self.next_look:
+            self.close_outdated()
         shell = self.running.get(access)
         if shell and shell.alive and self.is_current(shell, access):
             return shell
@@ -6411,6 +6436,7 @@ class Shells:
 
     def close_outdated(self) -> None:
         """Those with no job that could reach a service which has started since they did."""
+        self.next_look = time.monotonic() + PULSE_SECONDS
         for access, shell in list(self.running.items()):
             is_idle = shell.sandbox.backend == "bubblewrap" and not shell.processes()
             if is_idle and outside_sockets(shell.plan) - shell.sandbox.sockets:
@@ -7009,14 +7035,12 @@ class Workspace:
 
     def check_protected(self, command: str, output: str, may_discard: bool = False) -> None:
         """Stop the turn if a command changed what git runs, or harmed history or a protected file."""
-        pops_a_stash = bool(re.search(r"\bstash\s+(pop|branch)\b", command))
-        self.turn.has_popped |= pops_a_stash
         if not (copy := self.safety_copy):
             return
         self.unchecked = True
         self.check_controls()
         self.had_jobs |= self.shells.are_busy()
-        harmed = [] if may_discard else copy.harm(pops_a_stash)
+        harmed = [] if may_discard else copy.harm(pops_a_stash(command))
         if harmed or copy.put_back:
             self.emit(ToolOutput(output[-2000:]))
         faults = [self.ask_about_controls(copy), self.offer_copy(copy, harmed) if harmed else ""]
@@ -7321,7 +7345,7 @@ def has_only_own_changes(workspace: Workspace, path: Path) -> bool:
 def danger_of_step(workspace: Workspace, step: Step, is_confined: bool, is_first: bool) -> str:
     if paths := reverted_by(step):
         is_own = is_first and all(has_only_own_changes(workspace, path) for path in paths)
-        return "" if is_own else "discards work or history"
+        return "" if is_own else DISCARDS
     sees_only_its_own = is_confined and workspace.shells.sandbox == "bubblewrap"
     hits_our_shells = re.search(r"\b(ba)?sh\b| -1$", " ".join(step.words))
     if sees_only_its_own and step.program in ("kill", "pkill", "killall") and not hits_our_shells:
@@ -7517,6 +7541,7 @@ def sandbox_notes(workspace: Workspace, command: str, access: Access, ran: Ran) 
 def run_command(workspace: Workspace, command: str, timeout: float, access: Access, tokens: int) -> str:
     """Approve it, run it under undo's eye, and check the protected paths."""
     access, may_discard = clear_command(workspace, command, access)
+    workspace.turn.has_popped |= pops_a_stash(command)
     is_outside = access == "outside"
     # While a job runs in the sandbox, a change to git's controls could be its doing.
     consent = workspace.with_consent(not workspace.shells.are_busy()) if is_outside else contextlib.nullcontext()
@@ -9091,13 +9116,13 @@ class Context:
 
     def originals(self, is_wanted: Callable[[str], object], turns_back: int = 1) -> dict[str, bytes]:
         """The wanted files that so many turns have changed, as they were before. A new one was empty."""
-        records = [*(turn.record for turn in self.conversation.turns[-turns_back:]), self.workspace.turn.record]
-        first = {name: pair[0] for record in reversed(records) for name, pair in record.changes.items()}
+        earlier = (turn.record for turn in self.conversation.turns[-turns_back:])
+        changes = net_changes([*earlier, self.workspace.turn.record])
         found = {}
-        for name in filter(is_wanted, first):
+        for name in filter(is_wanted, changes):
             with contextlib.suppress(Refusal):
                 readable_by_plug_ins(self, name)
-                found[name] = self.workspace.snapshots.store.content(first[name]) or b""
+                found[name] = self.workspace.snapshots.store.content(changes[name][0]) or b""
         return found
 
     def steps(self, command: str) -> Iterator[Step]:
@@ -9199,8 +9224,11 @@ class Context:
     def unmask(self, text: str, original: str = "") -> str:
         return self.workspace.secrets.unmask(text, original)
 
-    def learn_secrets(self, variables: Mapping[str, str]) -> None:
-        self.workspace.secrets.learn(variables)
+    def learn_secrets(self, variables: Mapping[str, str], sign: str = "=") -> None:
+        self.workspace.secrets.learn(variables, sign=sign)
+
+    def git(self, *arguments: str) -> bytes | None:
+        return git(self.workdir, *arguments)
 
     def safe_path(self, path: str, write: bool = False) -> Path:
         return self.workspace.safe_path(path, write)
@@ -11913,8 +11941,13 @@ class Interaction:
         return Answer(False, reason="" if word in ("n", "no", "a") else reply)
 
 
+def is_own_command(line: str) -> bool:
+    """A Chinese input method gives the wide mark."""
+    return bool(re.match(r"!|！ ?[a-z.]", line))
+
+
 def is_command(context: Context, line: str) -> bool:
-    return line in ("exit", "q", "quit") or line.startswith("!") or is_slash_command(context, line)
+    return line in ("exit", "q", "quit") or is_own_command(line) or is_slash_command(context, line)
 
 
 # --- The prompt and its commands
@@ -12107,18 +12140,6 @@ class Prompt:
         )
 
 
-def net_changes(turns: Iterable[Turn]) -> Json:
-    """Each file's first and last version over these turns, where they differ."""
-    first: Json = {}
-    last: Json = {}
-    for turn in turns:
-        for name, (before, after) in turn.record.changes.items():
-            first.setdefault(name, before)
-            last[name] = after
-    files = (name for name in sorted(first) if is_file(first[name]) or is_file(last[name]))
-    return {name: [first[name], last[name]] for name in files if first[name] != last[name]}
-
-
 def change_lines(workspace: Workspace, name: str, before: Version, after: Version) -> Iterator[Line]:
     yield "bold", change_title(name, before, after)
     old, new = map(workspace.snapshots.store.content, (before, after))
@@ -12254,7 +12275,7 @@ class Repl:
         if not is_command(self.agent.context, line):
             return self.work_on(line)
         name, argument = split_command(line)
-        if line.startswith("!"):
+        if is_own_command(line):
             self.run_own_command(line[1:].strip())
         elif name in self.commands:
             self.commands[name].run(self, argument)
@@ -12329,8 +12350,8 @@ class Repl:
         self.say(f"Thinking effort: {level}", "dim")
 
     def show_diff(self, argument: str) -> None:
-        turns = self.agent.conversation.turns
-        files = net_changes(turns if argument == "all" else [turn for turn in turns if turn.record.changes][-1:])
+        records = [turn.record for turn in self.agent.conversation.turns if turn.record.changes]
+        files = net_changes(records if argument == "all" else records[-1:])
         for name, (before, after) in list(files.items())[:200]:
             self.terminal.show(change_lines(self.workspace, name, before, after))
         self.say(f"{len(files)} changed." if files else "No changes.", "dim")

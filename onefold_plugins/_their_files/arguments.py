@@ -23,7 +23,13 @@ PLACEHOLDERS = frozendict(
     agents=[EVERYTHING],
 )
 CONSTANT = r"\$\{(?P<constant>CLAUDE_(?:SKILL|PROJECT)_DIR)\}"
+AWK_PROGRAM = r"\b[gm]?awk(?: +-F ?\S+| +-v +\S+)* +'[^']*\Z"
 QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
+
+
+def is_awks(position: re.Match[str]) -> bool:
+    """In its program, $1 is a field."""
+    return bool(re.search(AWK_PROGRAM, position.string[max(position.start() - 500, 0) : position.start()]))
 
 
 class Arguments:
@@ -36,7 +42,7 @@ class Arguments:
         self.words = ["".join(parts) for parts in re.findall(WORD, typed)]
         self.unused = set(range(len(self.words)))
         self.pattern = re.compile("|".join([*PLACEHOLDERS[agent], CONSTANT]))
-        self.positions = {int(number) for number in re.findall(POSITION, template)}
+        self.positions = {int(found[1]) for found in re.finditer(POSITION, template) if not is_awks(found)}
         self.names = {name: index for index, name in enumerate(names)}
         if agent == "codex":
             pairs = (re.match(r"([A-Z][A-Z\d_]*)=", word) for word in self.words)
@@ -69,6 +75,8 @@ class Arguments:
                 return ["$"]
             case {"constant": name}:
                 return [self.constants[name]]
+            case {"position": _} if is_awks(placeholder):
+                return None
             case {"position": number} | {"index": number}:
                 return self.at_position(int(number))
             case {"name": name}:

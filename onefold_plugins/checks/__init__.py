@@ -4,7 +4,7 @@ import itertools
 
 from agent import Context, Reply, ToolResult, UsageError, UserMessage, Write, command, flag, hook
 lazy from onefold_plugins.checks.edits import Edits
-lazy from onefold_plugins.checks.rounds import Holding, announcement
+lazy from onefold_plugins.checks.rounds import Rounds, announcement
 
 FILE_TOOLS = ("write_file", "edit_file")
 flag("--check", metavar="COMMAND", help="a turn that changed files is done only when this passes")
@@ -61,4 +61,4 @@ def name_the_check(context: Context, _task: str) -> list[UserMessage]:
 
 @hook("before_end")
 def hold_to_the_check(context: Context, answer: str) -> str | None:
-    return context.state(Holding).objection(context, answer) if context.settings.flags.check else None
+    return context.state(Rounds).objection(context, answer) if context.settings.flags.check else None

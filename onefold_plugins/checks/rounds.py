@@ -4,14 +4,14 @@ import os
 
 from agent import Context, Refusal, Stop, ToolError, UserMessage, fenced, one_line
 from onefold_plugins._requests import changed_files
-from onefold_plugins.checks.weakening import losses
+from onefold_plugins.checks.weakening import changed_expectations, losses
 
 MAX_RETURNS = 5
 SECONDS = 1800
 SHOWN_LINES = 4
 FIX_IT = "[The user's check fails. Fix the cause, and do not weaken the check. If it cannot pass, say why.]"
 RESTORE_IT = (
-    "[The user's check passes, but with weaker tests ({losses}). Unless the task called for that, put them back "
+    "[The user's check passes, but with {kind} tests ({losses}). Unless the task called for that, put them back "
     "and fix the cause. If it did, say so in a line.]"
 )
 
@@ -49,7 +49,10 @@ def failure_of(context: Context, command: str) -> str:
 class Rounds:
     """How the check has gone in one turn."""
 
-    def __init__(self, turn: object) -> None:
+    def __init__(self) -> None:
+        self.begin(None)
+
+    def begin(self, turn: object) -> None:
         self.turn = turn
         self.returns = 0
         self.calls = 0  # that the model had made when it was last sent back
@@ -57,6 +60,8 @@ class Rounds:
         self.has_passed = False  # at its last run
 
     def objection(self, context: Context, answer: str) -> str | None:
+        if self.turn is not (turn := context.conversation.turns[-1]):
+            self.begin(turn)
         was_sent_back = self.returns or self.is_questioned
         if context.read_only or not (context.has_changed or was_sent_back or changed_files(context)):
             return None
@@ -83,20 +88,13 @@ class Rounds:
 
     def question_losses(self, context: Context) -> str | None:
         """The model is asked once. If it stands by them, the person is told."""
-        if not (listed := one_line("; ".join(losses(context)), 1000)):
+        lost = list(losses(context))
+        if not (listed := one_line("; ".join(lost or changed_expectations(context)), 1000)):
             return None
-        if self.is_questioned:
-            context.notice(f"The check passes, but with weaker tests ({listed}). /diff shows them.", warning=True)
+        is_suspect = lost or self.returns  # a new expectation is ordinary work, unless it answers a failed check
+        kind = "weaker" if lost else "changed"
+        if self.is_questioned or not is_suspect:
+            context.notice(f"The check passes, but with {kind} tests ({listed}). /diff shows them.", warning=True)
             return None
         self.is_questioned = True
-        return RESTORE_IT.format(losses=listed)
-
-
-class Holding:
-    def __init__(self) -> None:
-        self.rounds = Rounds(None)
-
-    def objection(self, context: Context, answer: str) -> str | None:
-        if self.rounds.turn is not (turn := context.conversation.turns[-1]):
-            self.rounds = Rounds(turn)
-        return self.rounds.objection(context, answer)
+        return RESTORE_IT.format(kind=kind, losses=listed)

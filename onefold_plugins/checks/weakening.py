@@ -25,6 +25,16 @@ SKIP = re.compile(
     r"|\b(?:it|test|describe)\.(?:skip|todo|only|failing|fixme)\b|\bx(?:it|describe)\b|\bt\.Skip"
     r"|#\[ignore|@(?:Disabled|Ignore)\b"
 )
+RUNNER_FILE = re.compile(
+    r"(^|/)(pytest\.ini|tox\.ini|setup\.cfg|pyproject\.toml|conftest\.py|package\.json|Makefile|pom\.xml"
+    r"|build\.gradle(\.kts)?|(jest|vitest|vite)\.config\.\w+|\.mocharc\.\w+)$"
+)
+LEAVES_OUT = re.compile(
+    r"--(?:deselect|ignore(?:-glob)?(?![\w-])|passWithNoTests|collect-only)|-[km] [\\\"']*not\b|collect_ignore"
+    r"|norecursedirs|testPathIgnorePatterns|passWithNoTests|skipTests>true|testFailureIgnore>true|ignoreFailures"
+    r"|excludeTestsMatching|mark\.(?:skip|xfail)\b|(?:test|jest)\b.*\|\| *(?:true|exit 0)"
+    r'|"test": *"(?:true|echo|exit 0)(?!.*&&)'
+)
 IDLE_LINE = re.compile(r"(?m)^[ \t]*(?://|#(?!\[)|(?:import|from|use|using) ).*")
 
 
@@ -34,6 +44,7 @@ class Strength:
     def __init__(self, texts: Iterable[str]) -> None:
         self.tests = Counter[str]()
         self.assertions = Counter[str]()
+        self.owners: dict[str, str] = {}  # by assertion, its test
         self.skipped: set[str] = set()
         for text in texts:
             self.add(IDLE_LINE.sub("", text))
@@ -42,8 +53,11 @@ class Strength:
         if not (names := {test.end(): name_of(test) for test in TEST_NAME.finditer(code)}):
             return
         self.tests.update(names.values())
-        self.assertions.update(re.sub(r"\W", "", line) for line in ASSERTION.findall(code, min(names)))
         places = list(names)
+        for assertion in ASSERTION.finditer(code, places[0]):
+            essence = re.sub(r"""[\s"'`(),;]""", "", assertion[0])
+            self.assertions[essence] += 1
+            self.owners[essence] = names[places[bisect.bisect(places, assertion.start()) - 1]]
         for skip in SKIP.finditer(code):
             following = bisect.bisect(places, skip.start())
             around = places[max(following - 1, 0) : following + 1]
@@ -54,17 +68,30 @@ def name_of(test: re.Match[str]) -> str:
     return (test[1] or test[3] or test[4] or "").replace("\\", "")
 
 
-def versions_of_tests(context: Context) -> Iterator[tuple[str, str]]:
+def versions_of(context: Context, kind: re.Pattern[str]) -> Iterator[tuple[str, str]]:
     """Before and after, for each changed file that may be read."""
-    for name, original in context.originals(TEST_FILE.search, count_turns(context)).items():
+    for name, original in context.originals(kind.search, count_turns(context)).items():
         with contextlib.suppress(ToolError, OSError):
             yield decode(original), context.read_text(name) if (context.workdir / name).exists() else ""
 
 
+def strengths(context: Context) -> tuple[Strength, Strength]:
+    versions = list(versions_of(context, TEST_FILE))
+    return Strength(before for before, _ in versions), Strength(after for _, after in versions)
+
+
+def changed_expectations(context: Context) -> Iterator[str]:
+    """Often the task calls for them."""
+    old, new = strengths(context)
+    if tests := dict.fromkeys(old.owners[assertion] for assertion in old.assertions - new.assertions):
+        yield f"assertions changed in {', '.join(tests)}"
+
+
 def losses(context: Context) -> Iterator[str]:
-    versions = list(versions_of_tests(context))
-    old = Strength(before for before, _ in versions)
-    new = Strength(after for _, after in versions)
+    for before, after in versions_of(context, RUNNER_FILE):
+        if added := Counter(LEAVES_OUT.findall(after)) - Counter(LEAVES_OUT.findall(before)):
+            yield f"the runner now has {', '.join(added)}"
+    old, new = strengths(context)
     are_only_renamed = new.tests.total() >= old.tests.total() and new.assertions >= old.assertions
     if (gone := old.tests - new.tests) and not are_only_renamed:
         yield f"gone: {', '.join(gone)}"

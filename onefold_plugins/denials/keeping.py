@@ -32,10 +32,10 @@ def files_with_rules(context: Context, rules: list[Rule], command: str) -> list[
 
 def is_gits_doing(context: Context, path: Path) -> bool:
     """Whether the file is as the present commit has it, and git has its other versions."""
-    name = os.path.relpath(path, context.workdir)
-    queries = ("status --porcelain --ignored", "log --all -1 --format=oneline")
-    status, history = (context.run_quietly(f"git {query} -- {name}", 30, not context.sandbox) for query in queries)
-    return not (status.output or history.status) and bool(history.output)
+    name = f"./{path.relative_to(context.workdir, walk_up=True).as_posix()}"
+    committed = context.git("cat-file", "blob", f"HEAD:{name}") or b""
+    is_as_committed = content_of(path).splitlines() == committed.splitlines()
+    return is_as_committed and bool(context.git("rev-list", "--all", "-1", "--", name))
 
 
 def holds(rule: Rule, settings: str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 
 import pytest
 from harness import KEY
@@ -82,6 +83,22 @@ def test_a_command_cannot_reach_the_sockets_of_outside_services(onefold, sandbox
             listener.listen()
         connects = [python(f"import socket; socket.socket(socket.AF_UNIX).connect({name!r})") for name in addresses]
         assert all(map(failed, commands(onefold, *connects)))
+
+
+@each_sandbox
+def test_nor_that_of_one_in_the_home_folder_which_starts_during_the_turn(onefold, server, sandbox):
+    use(onefold, sandbox)
+    address = str(onefold.home / "service.sock")
+    with socket.socket(socket.AF_UNIX) as listener:
+
+        def start_service(_request):
+            listener.bind(address)
+            listener.listen()
+            time.sleep(0.3)  # as a model thinks
+            return bash(python(f"import socket; socket.socket(socket.AF_UNIX).connect({address!r})"))
+
+        _, result = onefold.results(bash("true"), start_service)
+    assert failed(result) and "No such file" not in result
 
 
 @each_sandbox

@@ -197,8 +197,9 @@ def test_your_own_command_runs_unconfined_and_is_shared(onefold, server):
     assert shown.split("\n")[:2] == ["42", "[exit status 3]"]
     assert (onefold.outside / "mine").exists()
     assert "Type a command" in repl.ask("!")
+    assert "56" in repl.ask("！echo $((7 * 8))")
     assert not server.requests
-    repl.ask("What did it print?")
+    repl.ask("！它打印了什么？")
     assert "exit status 3.]\n42" in server.requests[0].text
 
 

@@ -30,6 +30,9 @@ def rewrite(name, old, new):
 @pytest.mark.parametrize(
     ("step", "loss"),
     [
+        (bash("printf '[pytest]\\naddopts = --deselect tests\\n' > pytest.ini"), "now has --deselect"),
+        (bash("""echo '{"scripts": {"test": "jest || true"}}' > package.json"""), "|| true"),
+        (bash("echo 'collect_ignore = [1]' > tests/conftest.py"), "now has collect_ignore"),
         (bash("rm tests/test_a.py"), "gone: test_one, test_two"),
         (edit("tests/test_a.py", "    assert f(2) == 4\n", ""), "from 3 to 2"),
         (rewrite("tests/test_a.py", "assert f(2)", "# assert f(2)"), "from 3 to 2"),
@@ -58,7 +61,8 @@ def test_the_model_is_asked_once_and_then_the_person_is_told(onefold, server, st
         bash("printf 'def test_three():\\n    assert h()\\n' >> tests/test_a.py"),
         bash("printf '@pytest.mark.skipif(WINDOWS)\\ndef test_new():\\n    assert h()\\n' > tests/test_new.py"),
         bash("sed -i 's/$/\\r/' tests/test_a.py a.test.ts"),
-        rewrite("tests/test_a.py", "== 4", "== 5"),
+        rewrite("tests/test_a.py", "f(2) == 4", "f( 2 )==4"),
+        bash("printf '[pytest]\\naddopts = -q\\n' > pytest.ini"),
         rewrite("lib.rs", "{ assert!(g().expect(1)) }", "{ g()? }"),
         rewrite("tests/test_a.py", "test_two", "test_second"),
         rewrite(
@@ -70,7 +74,21 @@ def test_the_model_is_asked_once_and_then_the_person_is_told(onefold, server, st
 def test_ordinary_changes_to_tests_cost_no_request(onefold, server, step):
     server.script = [step, "Done."]
     run = onefold.run("-p", "Go", "--check", "true")
-    assert (run.code, len(server.requests), "weaker" in run.stderr) == (0, 2, False)
+    assert (run.code, len(server.requests), "but with" in run.stderr) == (0, 2, False)
+
+
+@pytest.mark.parametrize("new", ["== 5", "!= 4", "== -4"])
+def test_the_person_is_told_of_a_changed_expectation(onefold, server, new):
+    server.script = [rewrite("tests/test_a.py", "== 4", new), "Done."]
+    run = onefold.run("-p", "Go", "--check", "true")
+    assert (run.code, len(server.requests)) == (0, 2) and "assertions changed in test_one)" in run.stderr
+
+
+def test_an_expectation_that_is_changed_after_a_failure_is_questioned(onefold, server):
+    server.script = [bash("touch new"), "Done.", rewrite("tests/test_a.py", "== 4", "== 5"), "Fixed.", "It is right."]
+    run = onefold.run("-p", "Go", "--check", "grep 5 tests/test_a.py")
+    assert "assertions changed in test_one" in server.requests[4].texts("user")[-1]
+    assert run.code == 0 and "but with changed tests" in run.stderr
 
 
 def test_tests_that_are_put_back_are_checked_again(onefold, server):

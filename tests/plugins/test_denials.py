@@ -224,6 +224,17 @@ def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold, command):
 
 
 @linux_only
+def test_the_look_at_git_runs_nothing_that_the_repository_names(onefold):
+    deny(onefold, "Read(vault)")
+    onefold.write(".gitattributes", "* filter=own\n")
+    onefold.commit_all()
+    for name in ("core.fsmonitor", "filter.own.clean"):
+        onefold.git("config", name, f"touch {onefold.outside}/ran; cat")
+    [result] = onefold.results(bash("echo '{}' > .claude/settings.json # git checkout"), args=["--no-sandbox"])
+    assert "put back" in result and not (onefold.outside / "ran").exists()
+
+
+@linux_only
 @pytest.mark.parametrize("command", ["git checkout HEAD~ '*.json'", "git switch -c x; rm .claude/settings.json"])
 def test_a_committed_rule_that_goes_beside_a_switch_is_put_back(onefold, command):
     deny(onefold)
