@@ -1362,7 +1362,7 @@ class Settings:
         usable = filter(None, map(self.set_up, [*MAKERS.values(), *self.own_gateways()]))
         return {provider.name: provider for provider in usable}
 
-    @property
+    @functools.cached_property
     def provider_names(self) -> set[str]:
         """The names of the settings that belong to the providers."""
         suffixes = (*KEY_SUFFIXES, "WIRE", "CUSTOM_HEADERS", *URL_SUFFIXES)
@@ -5287,6 +5287,8 @@ class SafetyCopy:
 
     def guard_links(self) -> None:
         """From now on, a file whose copy is only a link is copied before anything writes to it."""
+        if not (self.large.live or os.path.exists(self.large.folder)):
+            return
         self.leases.close()
         needed = {*history.linked.values() for history in self.histories.values()}
         for kept in self.large.folder.glob("*"):
