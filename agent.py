@@ -3164,7 +3164,7 @@ class Confinement:
     stand_ins: Mapping[Path, Path]  # what is shown in place of a hidden file, if more than a note
     read_only: bool
     network: bool
-    identities: tuple[int, ...]  # a mount is lost when its file is replaced
+    identities: tuple[int, ...]  # the workdir's first. A mount is lost when its file is replaced.
     shared: tuple[Path, ...] = ()  # readable, though inside a hidden folder
 
     @property
@@ -3605,6 +3605,14 @@ def children_of(process: int, has_threads: bool = True) -> list[int]:
     return list(map(int, found))
 
 
+def may_be_a_fork(process: int) -> bool:
+    """Of a runner."""
+    with contextlib.suppress(OSError), open(f"/proc/{process}/cmdline", "rb", buffering=0) as file:
+        line = file.readall()
+        return not line or line.endswith(b"/pipes\0")
+    return True  # it has just gone
+
+
 class NewBash(NamedTuple):
     """A new bash in a runner."""
 
@@ -3680,15 +3688,8 @@ class PosixShell:
 
     def settle(self) -> bool:
         """Whether nothing runs. A fork reports its status just before it exits, and must not be taken for a job."""
-
-        def is_a_fork(process: int) -> bool:
-            with contextlib.suppress(OSError):
-                line = Path(f"/proc/{process}/cmdline").read_bytes()
-                return not line or line.endswith(b"/pipes\0")
-            return True  # it has just gone
-
         deadline = time.monotonic() + 0.5
-        while any(map(is_a_fork, left := self.processes())) and time.monotonic() < deadline:
+        while any(map(may_be_a_fork, left := self.processes())) and time.monotonic() < deadline:
             time.sleep(0.0001)
         return not left
 
@@ -3696,11 +3697,11 @@ class PosixShell:
         """Start the next command's bash now. Nothing else may be running, so that a kill can tell what is new."""
         assert sys.platform != "win32"
         lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+        has_start_up_file = "BASH_ENV" in self.sandbox.environment  # which may yet change
         with self.sending:
-            if self.spare or self.waiting or not (self.alive and lists_children):
-                return
-            has_remains = any(fcntl.ioctl(self.spares_input, termios.FIONREAD, bytes(4)))  # of a killed one's command
-            if not has_remains and "BASH_ENV" not in self.sandbox.environment:  # that file may yet change
+            if self.alive and lists_children and not (self.spare or self.waiting or has_start_up_file):
+                while any(fcntl.ioctl(self.spares_input, termios.FIONREAD, bytes(4))):  # a killed one left it unread
+                    os.read(self.spares_input, ATOMIC_WRITE)
                 self.spare = self.new_bash(SPARE.format(self.spares_input), AS_SPARE)
 
     def hand_to_spare(self, command: str, can_serve: bool) -> NewBash | None:
@@ -3709,7 +3710,7 @@ class PosixShell:
         if not spare:
             return None
         data = f"{command}\0".encode("utf-8", "surrogateescape")
-        is_waiting = len(self.children()) == 1 and not spare.finished.done()
+        is_waiting = list(map(may_be_a_fork, self.children())) == [True] and not spare.finished.done()
         if can_serve and is_waiting and len(data) <= ATOMIC_WRITE:
             os.write(self.to_spare, data)
             return spare
@@ -6307,6 +6308,10 @@ class Ran(NamedTuple):
     lingers: bool  # whether a process that it started still holds its output open
 
 
+def identities_of(paths: Iterable[Path]) -> tuple[int, ...]:
+    return tuple(os.stat(path).st_ino for path in paths if os.access(path, os.F_OK))
+
+
 class Shells:
     """Chooses the sandbox, and runs commands in one lasting shell for each kind of access."""
 
@@ -6361,7 +6366,6 @@ class Shells:
     def confinement(self, access: Access) -> Confinement:
         space = self.workspace
         hidden = tuple(dict.fromkeys([*space.private, *space.hidden]))
-        mounted = [path for path in (*space.enforced, *hidden) if os.access(path, os.F_OK)]
         return Confinement(
             workdir=space.workdir,
             scratch=space.scratch,
@@ -6372,7 +6376,7 @@ class Shells:
             shared=space.shared,
             read_only=space.read_only,
             network=access == "network" or self.settings.flags.allow_network,
-            identities=tuple(os.stat(path).st_ino for path in mounted),
+            identities=identities_of([*space.roots, *space.enforced, *hidden]),
         )
 
     def plain_sandbox(self, backend: str, access: Access) -> Sandbox:
@@ -6429,6 +6433,8 @@ class Shells:
         return self.running[access]
 
     def is_current(self, shell: Shell, access: Access) -> bool:
+        if shell.plan.identities[:1] != identities_of([self.workspace.workdir]):  # as after a fresh clone in its place
+            return False
         if not shell.sandbox.backend:
             return True
         plan = self.confinement(access)

@@ -238,3 +238,18 @@ def test_a_stopped_command_can_give_back_what_it_set_aside_and_goes_no_further(o
         process.send_signal(end)
     finish(process)
     assert [path.name for path in onefold.work.iterdir()] == ["mine.txt"]
+
+
+@each_shell
+def test_commands_and_undo_follow_a_workdir_that_is_replaced(onefold, server, sandbox):
+    use(onefold, sandbox)
+    onefold.write("src/a.txt", "old")
+    server.script = [bash("true"), "Done.", bash("cat src/a.txt; rm src/a.txt"), "Done."]
+    repl = onefold.repl(*flags_for(sandbox))
+    repl.ask("Start")
+    backup = onefold.work.rename(onefold.base / "backup")
+    onefold.write("src/a.txt", "new")
+    repl.ask("Go on")
+    assert server.requests[-1].results[-1] == "new" and (backup / "src/a.txt").exists()
+    repl.ask("/undo")
+    assert onefold.read("src/a.txt") == "new"

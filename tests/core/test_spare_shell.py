@@ -62,16 +62,20 @@ def test_it_is_used_and_is_no_job_and_ends_with_the_agent(onefold, server, sandb
 
 
 @each_shell
-@pytest.mark.parametrize("victims", [1, 2], ids=["alone", "with-its-parent"])
+@pytest.mark.parametrize("victims", [{"spare"}, {"parent"}, {"spare", "parent"}], ids=["it", "its-parent", "both"])
 def test_after_it_is_killed_each_command_runs_once(onefold, server, sandbox, victims):
     repl, spare = idle_after_a_command(onefold, server, sandbox)
     parent = int(Path(f"/proc/{spare}/stat").read_text().rpartition(") ")[2].split()[1])
-    for process in [parent, spare][-victims:]:
-        os.kill(process, signal.SIGKILL)
-    wait_until(lambda: not os.path.exists(f"/proc/{parent}") and not os.path.exists(f"/proc/{spare}"))
+    for name, process in {"parent": parent, "spare": spare}.items():
+        if name in victims:
+            os.kill(process, signal.SIGKILL)
+    wait_until(lambda: not os.path.exists(f"/proc/{parent}"))
+    wait_until(lambda: "spare" not in victims or not os.path.exists(f"/proc/{spare}"))
     server.script = [*(bash(f"echo {number} >> ran") for number in range(3)), "Done."]
     repl.ask("Go on")
     assert (onefold.work / "ran").read_text() == "0\n1\n2\n"
+    if "parent" not in victims:
+        wait_until(lambda: spares(onefold))
 
 
 @each_shell
