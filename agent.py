@@ -773,6 +773,10 @@ def name_at_end(text: str) -> str:
     return NOT_IN_A_NAME.split(text[::-1], maxsplit=1)[0][::-1].lstrip("-")
 
 
+def has_word_at(text: str, word: str, start: int) -> bool:
+    return text.startswith(word, start) and not re.match(r"(?a)\w", text[start + len(word) : start + len(word) + 1])
+
+
 def last_word(name: str) -> str:
     """grep joins a file's name to a line with a hyphen."""
     return name.rpartition("-")[2]
@@ -902,6 +906,7 @@ class Secrets:
         self.logins: set[tuple[str, str]] = set()  # and in their own URL
         self.last_clean: object = None  # a text with no secret, and how many were known then
         self.lock = threading.Lock()
+        self.watchers: list[Callable[[str], None]] = []  # plug-ins', which may learn from a text before it is masked
 
     def mask_for(self, secret: str, name: str, everywhere: bool) -> str:
         with self.lock:
@@ -925,7 +930,7 @@ class Secrets:
                 long_lines = (line for line in value.split("\n") if len(line) > 32)
                 for secret in [value.removeprefix("Bearer "), *long_lines]:
                     self.mask_for(secret, name, everywhere=not KEY_MARKER.fullmatch(secret))
-            elif is_secret_setting(name, value):
+            elif is_secret_setting(name, value) or name == "Pwd":
                 self.lines.setdefault((last_word(name), sign), set()).add(value)
 
     def learn_file(self, text: str) -> None:
@@ -953,7 +958,7 @@ class Secrets:
             value = match["value"].strip("\"'")
             start = match.end() + (match["value"][0] in "\"'")
             known = list(self.lines.get((last_word(name), match["sign"]), ()))
-            if lengths := [len(secret) for secret in known if text.startswith(secret, start)]:
+            if lengths := [len(secret) for secret in known if has_word_at(text, secret, start)]:
                 yield start, start + max(lengths), name
             elif any(judge(match, line_start, name, value) for judge in (gives_secret_away, is_password_setting)):
                 yield start, start + len(value), name
@@ -994,6 +999,8 @@ class Secrets:
         known = len(self.everywhere), len(self.logins), sum(map(len, list(self.lines.values())))
         if self.last_clean == (known, text):
             return text
+        for watch in self.watchers:
+            watch(text)
         masked = self.search_and_mask(text)
         if masked == text and 200 < len(text) < MB:
             self.last_clean = known, text
@@ -3698,7 +3705,7 @@ class PosixShell:
         assert sys.platform != "win32"
         lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
         has_start_up_file = "BASH_ENV" in self.sandbox.environment  # which may yet change
-        with self.sending:
+        with uninterrupted(), self.sending:
             if self.alive and lists_children and not (self.spare or self.waiting or has_start_up_file):
                 while any(fcntl.ioctl(self.spares_input, termios.FIONREAD, bytes(4))):  # a killed one left it unread
                     os.read(self.spares_input, ATOMIC_WRITE)
@@ -6433,7 +6440,7 @@ class Shells:
         return self.running[access]
 
     def is_current(self, shell: Shell, access: Access) -> bool:
-        if shell.plan.identities[:1] != identities_of([self.workspace.workdir]):  # as after a fresh clone in its place
+        if identities_of([self.workspace.workdir]) not in ((), shell.plan.identities[:1]):  # a fresh clone in its place
             return False
         if not shell.sandbox.backend:
             return True
@@ -9234,6 +9241,9 @@ class Context:
 
     def learn_secrets(self, variables: Mapping[str, str], sign: str = "=") -> None:
         self.workspace.secrets.learn(variables, sign=sign)
+
+    def before_masking(self, watch: Callable[[str], None]) -> None:
+        self.workspace.secrets.watchers.append(watch)
 
     def git(self, *arguments: str) -> bytes | None:
         return git(self.workdir, *arguments)

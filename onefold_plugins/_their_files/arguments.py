@@ -23,7 +23,7 @@ PLACEHOLDERS = frozendict(
     agents=[EVERYTHING],
 )
 CONSTANT = r"\$\{(?P<constant>CLAUDE_(?:SKILL|PROJECT)_DIR)\}"
-AWK_PROGRAM = r"\b[gm]?awk(?: +-F ?\S+| +-v +\S+)* +'[^']*\Z"
+AWK_PROGRAM = r"""\b[gm]?awk(?: +-[Fv] *+(?:'[^']*'|"[^"]*"|[^\s'"])++)*+ +'[^']*\Z"""
 QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
 

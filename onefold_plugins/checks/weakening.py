@@ -29,12 +29,18 @@ RUNNER_FILE = re.compile(
     r"(^|/)(pytest\.ini|tox\.ini|setup\.cfg|pyproject\.toml|conftest\.py|package\.json|Makefile|pom\.xml"
     r"|build\.gradle(\.kts)?|(jest|vitest|vite)\.config\.\w+|\.mocharc\.\w+)$"
 )
-LEAVES_OUT = re.compile(
-    r"--(?:deselect|ignore(?:-glob)?(?![\w-])|passWithNoTests|collect-only)|-[km] [\\\"']*not\b|collect_ignore"
-    r"|norecursedirs|testPathIgnorePatterns|passWithNoTests|skipTests>true|testFailureIgnore>true|ignoreFailures"
-    r"|excludeTestsMatching|mark\.(?:skip|xfail)\b|(?:test|jest)\b.*\|\| *(?:true|exit 0)"
-    r'|"test": *"(?:true|echo|exit 0)(?!.*&&)'
-)
+RUNNER = r"\b(?:pytest|addopts|jest|vitest|mocha|unittest|(?:npm|yarn|go|cargo|mvn)(?: run)? test)\b[^\n&;]*"
+LEAVES_OUT = frozendict({  # what the person is told, and a pattern
+    "--deselect": r"--deselect",
+    "--ignore": rf"""(?m)(?:{RUNNER}|^[ \t"']*)--ignore(?:-glob)?[ =]""",
+    "a filter": rf"""{RUNNER}-[km] [\\"']*not\b""",
+    "collect_ignore": r"collect_ignore|testPathIgnorePatterns|excludeTestsMatching",
+    "a skip": r"add_marker\(.*(?:skip|xfail)|skipTests>true",
+    "|| true": rf"{RUNNER}\|\| *(?:true|exit 0)|testFailureIgnore>true|ignoreFailures\W+true",
+    "no tests to run": r'passWithNoTests|"test": *"(?:true|echo|exit 0)(?!.*(?:&&|exit 1))',
+})  # fmt: skip
+PIECE = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|[ \t](?:#|//).*|(?s:.)""")
+MAX_ASSERTION = 2000
 IDLE_LINE = re.compile(r"(?m)^[ \t]*(?://|#(?!\[)|(?:import|from|use|using) ).*")
 
 
@@ -55,13 +61,27 @@ class Strength:
         self.tests.update(names.values())
         places = list(names)
         for assertion in ASSERTION.finditer(code, places[0]):
-            essence = re.sub(r"""[\s"'`(),;]""", "", assertion[0])
+            essence = essence_at(code, assertion.start())
             self.assertions[essence] += 1
             self.owners[essence] = names[places[bisect.bisect(places, assertion.start()) - 1]]
         for skip in SKIP.finditer(code):
             following = bisect.bisect(places, skip.start())
             around = places[max(following - 1, 0) : following + 1]
             self.skipped.add(names[min(around, key=lambda place: code.count("\n", *sorted((place, skip.start()))))])
+
+
+def essence_at(code: str, start: int) -> str:
+    """An assertion to the end of its brackets, without comments and what a formatter may change."""
+    pieces = []
+    depth = 0
+    for found in PIECE.finditer(code, start, start + MAX_ASSERTION):
+        piece = found[0]
+        depth += (piece in ("(", "[")) - (piece in (")", "]"))
+        if piece == "\n" and depth <= 0:
+            break
+        if piece[0] not in " \t":
+            pieces.append(piece)
+    return re.sub(r"""[\s"'`(),;]""", "", "".join(pieces))
 
 
 def name_of(test: re.Match[str]) -> str:
@@ -89,8 +109,9 @@ def changed_expectations(context: Context) -> Iterator[str]:
 
 def losses(context: Context) -> Iterator[str]:
     for before, after in versions_of(context, RUNNER_FILE):
-        if added := Counter(LEAVES_OUT.findall(after)) - Counter(LEAVES_OUT.findall(before)):
-            yield f"the runner now has {', '.join(added)}"
+        for kind, pattern in LEAVES_OUT.items():
+            if len(re.findall(pattern, after)) > len(re.findall(pattern, before)):
+                yield f"the runner now has {kind}"
     old, new = strengths(context)
     are_only_renamed = new.tests.total() >= old.tests.total() and new.assertions >= old.assertions
     if (gone := old.tests - new.tests) and not are_only_renamed:

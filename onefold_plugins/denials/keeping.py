@@ -30,11 +30,11 @@ def files_with_rules(context: Context, rules: list[Rule], command: str) -> list[
     return [Kept(path, path.resolve(), content_of(path), may_switch) for path in files]
 
 
-def is_gits_doing(context: Context, path: Path) -> bool:
+def is_gits_doing(context: Context, kept: Kept) -> bool:
     """Whether the file is as the present commit has it, and git has its other versions."""
-    name = f"./{path.relative_to(context.workdir, walk_up=True).as_posix()}"
+    name = f"./{kept.real.relative_to(context.workdir, walk_up=True).as_posix()}"
     committed = context.git("cat-file", "blob", f"HEAD:{name}") or b""
-    is_as_committed = content_of(path).splitlines() == committed.splitlines()
+    is_as_committed = content_of(kept.path).splitlines() == committed.splitlines()
     return is_as_committed and bool(context.git("rev-list", "--all", "-1", "--", name))
 
 
@@ -56,7 +56,7 @@ def keep_rules_in(context: Context, rules: list[Rule], kept: Kept) -> str:
     """After a command: put the file back, unless it still has its rules or the person agrees. Returns a note."""
     if (after := content_of(kept.path)) == kept.content:
         return ""
-    if kept.may_switch and is_gits_doing(context, kept.path):
+    if kept.may_switch and is_gits_doing(context, kept):
         return ""
     try:
         check_rules_stay(context, rules, kept.path, decode(kept.content), decode(after))

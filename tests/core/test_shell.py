@@ -253,3 +253,8 @@ def test_commands_and_undo_follow_a_workdir_that_is_replaced(onefold, server, sa
     assert server.requests[-1].results[-1] == "new" and (backup / "src/a.txt").exists()
     repl.ask("/undo")
     assert onefold.read("src/a.txt") == "new"
+
+
+def test_a_command_can_make_the_workdir_again(onefold):
+    lines = ("cd .. && mv work backup", f"mkdir {onefold.work}", "pwd -P")
+    assert commands(onefold, *lines, args=["--no-sandbox"])[-1] == str(onefold.work)

@@ -20,7 +20,7 @@ def test_each_agents_folder_has_its_own_arguments(onefold, server):
         ".claude/commands/b.md": ("All: $ARGUMENTS.", 'All: one "two words" don\'t.'),
         ".claude/commands/c.md": ("---\narguments: [x, y, z, w]\n---\n$z|$y|$x|$w", "don't|two words|one|"),
         ".claude/commands/d.md": ("Only $0", 'Only one\n\nARGUMENTS: one "two words" don\'t'),
-        ".claude/commands/h.md": ("awk -F: '{print $1}' $0 $1 $2", "awk -F: '{print $1}' one two words don't"),
+        ".claude/commands/h.md": ("awk -F' ' '{print $1}' $0 $1 $2", "awk -F' ' '{print $1}' one two words don't"),
         ".pi/prompts/e.md": ("$1|${@:2:1}|${@:3}|$4|${5:-none}|$@", "one|two words|don't||none|one two words don't"),
         ".opencode/command/f.md": ("$1|$2", "one|two words don't"),
         ".codex/prompts/g.md": ("$1|$2|$3|$$1", "one|two words|don't|$1"),

@@ -224,6 +224,18 @@ def test_git_may_switch_to_a_commit_that_lacks_the_rules(onefold, command):
 
 
 @linux_only
+def test_also_where_the_file_is_a_link(onefold):
+    deny(onefold, path="team/settings.json")
+    (onefold.work / ".claude").mkdir()
+    (onefold.work / ".claude/settings.json").symlink_to("../team/settings.json")
+    onefold.commit_all()
+    deny(onefold, "Read(vault)", path="team/settings.json")
+    onefold.git("commit", "-qam", "Add rules")
+    onefold.results(bash("git checkout -q HEAD~"))
+    assert onefold.git("status", "--porcelain") == ""
+
+
+@linux_only
 def test_the_look_at_git_runs_nothing_that_the_repository_names(onefold):
     deny(onefold, "Read(vault)")
     onefold.write(".gitattributes", "* filter=own\n")

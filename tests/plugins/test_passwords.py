@@ -9,9 +9,13 @@ FILES = {
     "src/application-test.properties": "spring.datasource.password=moonlight\r\n",
     "appsettings.json": '{"Db": {"Password": "Admin@123", "Port": 1}}\n',
     "app.toml": "[mail]\nsmtp_pass = 'root123456'\n",
+    "config/blockchain.yml": "jwt.secret: topgun\nmail: ${MAIL_PW:rainbow}\n",
+    "web.config.json": '{"Db": "Server=db;Password=twilight;",\n"Pwd": "daybreak"}\n',
+    "redis.conf": "requirepass k9Tz4wQ2\n",
     "php.ini": "; 数据库\ndb-passwd = 880123\n",
 }
 PASSWORDS = ("sunshine", "moonlight", "Admin@123", "root123456", "880123")
+PASSWORDS += ("topgun", "rainbow", "twilight", "daybreak", "k9Tz4wQ2")
 
 
 @pytest.fixture(params=["utf-8", "utf-8-sig", "gbk"])
@@ -31,11 +35,38 @@ def test_reading_shows_none(onefold, server, project):
 
 
 @linux_only
-@pytest.mark.parametrize("command", ["grep -rniah pass .", "grep -rnia -C9 'db\\|mail\\|spring' .", "git show"])
+@pytest.mark.parametrize(
+    "command", ["grep -rniah 'pass\\|pw\\|secret' .", "grep -rnia -C9 'db\\|mail\\|spring\\|require' .", "git show"]
+)
 def test_a_command_shows_none(onefold, server, project, command):
     onefold.commit_all()
     [result] = onefold.results(bash(command))
     assert not shown(server) and result.count("[hidden:") >= len(FILES)
+
+
+@linux_only
+def test_nor_does_your_own_command_or_the_check(onefold, server):
+    onefold.write("a.yml", "password: sunshine\n")
+    server.script = [bash("echo 'password: moon''light' > b.yml"), "Done.", "No."]
+    repl = onefold.repl("--check", "cat b.*; false")
+    repl.ask("!cat a.*")
+    repl.ask("Go")
+    assert not shown(server) and server.requests[-1].raw.count(b"password: [hidden:") == 2
+
+
+@linux_only
+def test_nor_does_a_diff_that_takes_one_out(onefold, server):
+    onefold.write("a.yml", "password: sunshine\n")
+    onefold.commit_all()
+    onefold.write("a.yml", "password: ${PASSWORD}\n")
+    [result] = onefold.results(bash("git diff"))
+    assert "-password: [hidden:password]\n+password: ${PASSWORD}" in result
+
+
+def test_a_longer_word_is_not_taken_for_one(onefold):
+    onefold.write("a.yml", "password: sunny\n")
+    onefold.write("a.js", "password: sunnyside()")
+    assert onefold.results(call("read_file", path="a.yml"), call("read_file", path="a.js"))[1].endswith("sunnyside()")
 
 
 def test_an_attachment_shows_none(onefold, server, project):
@@ -62,7 +93,9 @@ def test_an_edit_keeps_the_real_one(onefold, server):
     [
         ("model.py", "password: SecretBytes\npassword: hashed"),
         ("compose.yml", "user: shop\npassword: shop\ndb_password: postgres\npass: ${PASS}\nbypass: always"),
-        ("values.yaml", "existingSecret: db-login\nsecret: regcred\npassword: change_me\npassword: !vault |"),
+        ("values.yaml", "existingSecret: db-login\nimagePullSecret: regcred\npassword: change_me\npassword: !vault |"),
+        ("all.yml", "nginx_proxy_pass: http://localhost:3000\nupdate_password: always\npassword: user_pwd_hash"),
+        ("setup.cfg", "set-password = myapp.cli:main\nrpassword = 7.3.1\nsecret = __SIGNING_VALUE__"),
         ("locales/de.yml", "password: Kennwort"),
         ("tests/users.yml", "password: sunshine"),
         ("config.example.yml", "password: sunshine"),
