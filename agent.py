@@ -76,6 +76,7 @@ import signal
 import stat
 import threading
 import time
+import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -1089,6 +1090,24 @@ def overwrite(path: Path, data: bytes) -> None:
 # ==================================================================================================
 
 
+MAKING_A_CLASS = threading.Lock()
+
+
+@typing.dataclass_transform(eq_default=False, field_specifiers=(field,))
+class Data:
+    """Each subclass becomes a data class when it is first used, since to make them all would slow the start."""
+
+    def __init_subclass__(cls, frozen: bool = False, eq: bool = False) -> None:
+        cls.__make__ = functools.partial(dataclass, cls, frozen=frozen, eq=eq, repr=False)  # type: ignore[attr-defined]
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        kind: Any = type(self)
+        with holding_ctrl_c(), MAKING_A_CLASS:
+            if "__init__" not in vars(kind):
+                kind.__make__()
+        kind.__init__(self, *values, **named)
+
+
 @dataclass(frozen=True)
 class Provider:
     name: str
@@ -1236,8 +1255,7 @@ class Source(NamedTuple):
         return next((name for name in names if name in self.values), "")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Settings:
+class Settings(Data, frozen=True):
     flags: argparse.Namespace
     workdir: Path
     config_folder: Path
@@ -1608,8 +1626,8 @@ class Usage:
         return self.input + self.cache_read + self.cache_write
 
 
-@dataclass(eq=False, repr=False)
-class Event:
+@dataclass(init=False, eq=False, repr=False)
+class Event(Data):
     """Its kinds share these two methods, since to make them for each would slow the start."""
 
     at: float = field(default_factory=time.time, kw_only=True)
@@ -1621,14 +1639,12 @@ class Event:
         return f"{type(self).__name__}({vars(self)})"
 
 
-@dataclass(eq=False, repr=False)
 class UserMessage(Event):
     text: str
     typed: bool = False  # the person's own words, as against an attachment or a note of ours
     image: str = ""  # a data: URL
 
 
-@dataclass(eq=False, repr=False)
 class Reply(Event):
     model: str  # PROVIDER/ID
     text: str = ""
@@ -1643,7 +1659,6 @@ class Reply(Event):
     aside: bool = False  # a summary or a helper's step, which is paid for but is no part of the history
 
 
-@dataclass(eq=False, repr=False)
 class ToolResult(Event):
     id: str = ""
     name: str = ""
@@ -1657,7 +1672,6 @@ class ToolResult(Event):
     added: int = 0  # how many of its last lines are plug-ins' notes
 
 
-@dataclass(eq=False, repr=False)
 class Started(Event):
     """The log's first line. The system prompt and tools are frozen here, for caches and thinking signatures."""
 
@@ -1668,43 +1682,36 @@ class Started(Event):
     tools: list[Json]
 
 
-@dataclass(eq=False, repr=False)
 class TurnStarted(Event):
     model: str
     text: str  # empty when the turn carries on the one before
     trace: str = ""  # its id in Langfuse, whose first half is the root span's
 
 
-@dataclass(eq=False, repr=False)
 class RequestStarted(Event):
     model: str
 
 
-@dataclass(eq=False, repr=False)
 class Delta(Event):
     kind: str  # "text", "thinking", or "call" while a call's arguments arrive
     text: str
 
 
-@dataclass(eq=False, repr=False)
 class Retrying(Event):
     reason: str
     seconds: float
 
 
-@dataclass(eq=False, repr=False)
 class ToolStarted(Event):
     id: str
     name: str
     arguments: Json
 
 
-@dataclass(eq=False, repr=False)
 class ToolOutput(Event):
     text: str
 
 
-@dataclass(eq=False, repr=False)
 class TurnEnded(Event):
     outcome: str  # a key of EXIT_STATUS
     detail: str = ""
@@ -1715,13 +1722,11 @@ class TurnEnded(Event):
     left: Json = field(default_factory=dict)  # what changed but is not for undo to take back: why
 
 
-@dataclass(eq=False, repr=False)
 class ModelChanged(Event):
     model: str
     instead_of: str = ""  # the one that failed, if this one only finishes the turn
 
 
-@dataclass(eq=False, repr=False)
 class Compacted(Event):
     summary: str
     kept: int  # how many of the latest messages follow the summary
@@ -1729,12 +1734,10 @@ class Compacted(Event):
     after: int
 
 
-@dataclass(eq=False, repr=False)
 class Dropped(Event):
     what: str  # "thinking" or "images", which a provider refused
 
 
-@dataclass(eq=False, repr=False)
 class Pruned(Event):
     places: list[int]  # in the history, of the messages that give way
     why: str  # a key of PRUNING_NOTES
@@ -1742,7 +1745,6 @@ class Pruned(Event):
     after: int
 
 
-@dataclass(eq=False, repr=False)
 class Undone(Event):
     restored: list[str]
     skipped: list[str]
@@ -1754,7 +1756,6 @@ class Undone(Event):
     in_passing: bool = False  # it is one step of a plug-in's command, so /redo will not reverse it
 
 
-@dataclass(eq=False, repr=False)
 class Notice(Event):
     text: str
     warning: bool = False
@@ -1791,8 +1792,7 @@ def from_json(record: Json) -> Event:
 # ==================================================================================================
 
 
-@dataclass(eq=False, repr=False)
-class Request:
+class Request(Data):
     """What a wire needs to write one request."""
 
     model_id: str
@@ -1808,8 +1808,7 @@ class Request:
         return self.effort or self.quirks.effort
 
 
-@dataclass(eq=False, repr=False)
-class Draft:
+class Draft(Data):
     """A reply as it arrives."""
 
     calls: list[Json] = field(default_factory=list)  # id, name, and the arguments as pieces of text
@@ -2626,8 +2625,7 @@ def billions_in(name: str) -> float:
     return float(size[1]) / 1000 if size else 0
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Ask:
+class Ask(Data, frozen=True):
     """What to ask a model, on any wire."""
 
     system: str
@@ -2651,8 +2649,7 @@ def step_starts(messages: list[Message], after: int) -> Iterator[int]:
             yield place
 
 
-@dataclass(eq=False, repr=False)
-class Transcript:
+class Transcript(Data):
     """A history in one wire's form. A request repeats nearly all of the one before, which is not written again."""
 
     wire: Wire
@@ -3159,8 +3156,7 @@ def back_off(error: WireError, attempt: int, first_wait: float, emit: Emit) -> b
 # ==================================================================================================
 
 
-@dataclass(frozen=True, repr=False)
-class Confinement:
+class Confinement(Data, frozen=True, eq=True):
     """What a sandbox allows. The rest of the system is readable, and nothing else is writable."""
 
     workdir: Path
@@ -3183,8 +3179,7 @@ class Confinement:
         return [path for path in self.hidden if any(map(path.is_relative_to, self.shared))]
 
 
-@dataclass(eq=False, repr=False)
-class Sandbox:
+class Sandbox(Data):
     """A shell that is about to start. The `sandbox` hook may add to all but the first three."""
 
     backend: str  # a key of SANDBOXES, or "" for none
@@ -4450,8 +4445,7 @@ def migrate_store(database: sqlite3.Connection) -> None:
 # --- Scanning
 
 
-@dataclass(eq=False, repr=False)
-class Differences:
+class Differences(Data):
     """Where the disk differs from the tree as last seen."""
 
     stale: dict[str, dict[str, Status]] = field(default_factory=dict)  # new or changed, by folder and name
@@ -4464,8 +4458,7 @@ class Differences:
         return any(total > size for total in itertools.accumulate(sizes))
 
 
-@dataclass(eq=False, repr=False)
-class Walk:
+class Walk(Data):
     """How far one scan has come."""
 
     rejudge: bool  # whether to ask again which folders are output
@@ -5663,8 +5656,7 @@ SURE_SECONDS = 2  # what changes during a shorter command is taken to be that co
 PULSE_SECONDS = 0.25
 
 
-@dataclass(repr=False)
-class Record:
+class Record(Data, eq=True):
     """What a turn changed. The same fields are in TurnEnded."""
 
     changes: Json = field(default_factory=dict)
@@ -7626,8 +7618,7 @@ def tokens_of(message: Message) -> int:
     return 5 + estimate_tokens(message.text + calls + (message.thinking if message.native else ""))
 
 
-@dataclass(repr=False)
-class Turn:
+class Turn(Data, eq=True):
     """What undo needs: where the history stood before the turn, and what the turn changed."""
 
     messages: list[Message]  # lists of messages only ever grow, so a length marks a moment
@@ -7642,8 +7633,7 @@ class Turn:
     after: list[Message] = field(default_factory=list)
 
 
-@dataclass(repr=False)
-class Conversation:
+class Conversation(Data, eq=True):
     """All that is known of a conversation. Only `apply` changes it, so folding the log gives the live state."""
 
     started: Started | None = None
@@ -8324,8 +8314,7 @@ class Pager(NamedTuple):
 type Span = tuple[int, int, str]  # the start and end of some text, and what replaces it
 
 
-@dataclass(eq=False, repr=False)
-class TextFile:
+class TextFile(Data):
     """A file's bytes and their exact text. A byte order mark and undecodable bytes are kept, so nothing is lost."""
 
     data: bytes = b""
@@ -9025,8 +9014,7 @@ class PlugIns(Registry):
         self.expected: dict[Callable[[], Iterable[Tool]], str] = {}  # each with the start of their names
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Context:
+class Context(Data, frozen=True):
     """What a tool, command or hook may use. docs/plug-in-api.md describes it."""
 
     workspace: Workspace  # these two are not for plug-ins

@@ -1,7 +1,6 @@
 """The plug-in API is small, is all on one page, and is all that our own plug-ins use."""
 
 import ast
-import dataclasses
 import re
 import symtable
 
@@ -64,7 +63,7 @@ def test_the_api_has_at_most_60_names_and_the_page_has_each(agent):
 
 def test_the_page_lists_exactly_the_hooks_and_the_context(agent):
     assert first_column("Hooks") == {*agent.HOOKS, *(name for name in vars(agent.Driver) if name[0] != "_")}
-    attributes = {*dir(agent.Context), *(field.name for field in dataclasses.fields(agent.Context))}
+    attributes = {*dir(agent.Context), *agent.Context.__annotations__}
     assert first_column("The context") - {"context"} == {name for name in attributes if name[0] != "_"} - PRIVATE
 
 
