@@ -2668,14 +2668,16 @@ class Transcript(Data):
         """The messages must start with those that are known."""
         written = max(len(self.known) - 1, 0)
         if cut := next(step_starts(messages, written), 0):
-            self.turns += self.write(messages[written:cut])
-            self.calls += sum(len(message.calls) for message in messages[written:cut] if isinstance(message, Reply))
-            self.known = messages[: cut + 1]
+            settled = messages[written:cut]
+            with uninterrupted():
+                self.turns += self.write(settled)
+                self.calls += sum(len(message.calls) for message in settled if isinstance(message, Reply))
+                self.known = messages[: cut + 1]
         return self.turns + self.write(messages[cut or written :])
 
 
 class BodyEncoder:
-    """Nor is that part encoded again."""
+    """The messages that a request shares with the one before are not encoded again."""
 
     def __init__(self) -> None:
         self.last: list[tuple[Json, bytes]] = []
