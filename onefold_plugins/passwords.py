@@ -37,16 +37,18 @@ ABOUT_ONE = (
     r"|(update|reset|forgot|change|hash|use|generate|confirm|show)[_-]?password$"
 )
 LOGIN_NAME = r"(?i)(user|user_?name|db|database)$"
-MAY_BE_ONE = r"[!-~]{4,200}"
+MAY_BE_ONE = (  # but no label, such as "Mot de passe"
+    r"[!-~]{4,200}|(?=.*\d)\S{4,200}|[a-z\d]+( [a-z\d]+){2,20}"
+)
 STANDS_FOR_ONE = (
     r"(?i)^([$%<{\[&*!~/|>`]|\.+/|@.*@$|__\w+__$|\w+\(.*\)$|(env|file|vault):)|\$\{|\{\{|\*\*\*|xxx|[,:]$"
     r"|://|::|^[\w.]+\.\w+:\w+$|^\^?\d+(\.\d+)+$"  # an address, a piece of code or a version
 )
 KNOWN_TO_ALL = (
-    r"(?i)\D*(passw|pwd|hash|secret|example|change|test|dummy|your)\D*|1234\d*"
+    r"(?i)\D*(passw|pwd|hash|secret|example|change|test|dummy|your[_ -])\D*|1234\d*"
     r"|pass|root|admin|guest|user|postgres|mysql|redis|mongo|minioadmin|true|false|null|none|required|string"
 )
-NAME_OF_A_SECRET = r"[a-z\d]+(-[a-z\d]+)+"  # as Kubernetes refers to one
+NAME_OF_A_SECRET = r"(?!(.*[a-z]\d+[a-z]){2})[a-z\d]+(-[a-z\d]+)+"  # as Kubernetes refers to one
 DIFF_HEADING = r"(?m)^diff --git a/.* b/(.*)"
 MAX_NAMED = 1000
 

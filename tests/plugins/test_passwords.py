@@ -1,5 +1,7 @@
 """Passwords in settings files that no shape gives away."""
 
+import re
+
 import pytest
 from sandboxes import linux_only
 from script import bash, call, edit
@@ -63,6 +65,16 @@ def test_nor_does_a_diff_that_takes_one_out(onefold, server):
     assert "-password: [hidden:password]\n+password: ${PASSWORD}" in result
 
 
+@pytest.mark.parametrize(
+    "line",
+    ['password: "correct horse battery"', "password: 阳光2024abc", "password: yourdogRex", "secret: k3f9-x7q2-m1z8"],
+)
+def test_phrases_chinese_and_random_parts_count(onefold, line):
+    onefold.write("a.yml", line)
+    [result] = onefold.results(call("read_file", path="a.yml"))
+    assert re.fullmatch(r'\w+: "?\[hidden:\w+\]"?', result)
+
+
 def test_a_longer_word_is_not_taken_for_one(onefold):
     onefold.write("a.yml", "password: sunny\n")
     onefold.write("a.js", "password: sunnyside()")
@@ -96,6 +108,7 @@ def test_an_edit_keeps_the_real_one(onefold, server):
         ("values.yaml", "existingSecret: db-login\nimagePullSecret: regcred\npassword: change_me\npassword: !vault |"),
         ("all.yml", "nginx_proxy_pass: http://localhost:3000\nupdate_password: always\npassword: user_pwd_hash"),
         ("setup.cfg", "set-password = myapp.cli:main\nrpassword = 7.3.1\nsecret = __SIGNING_VALUE__"),
+        ("labels.yml", 'password: "Mot de passe"\nnew_password: 请输入密码\nsecret: k8s-login-v2'),
         ("locales/de.yml", "password: Kennwort"),
         ("tests/users.yml", "password: sunshine"),
         ("config.example.yml", "password: sunshine"),
